@@ -113,6 +113,8 @@ impl Activations {
     pub(super) fn job(&self, panel: *const u8, segment: Segment) -> PanelJob {
         PanelJob {
             panel,
+            panels: 1,
+            panel_stride: 0,
             depth: self.width,
             tokens: segment.tokens,
             groups: self.groups.as_ptr().wrapping_add(segment.first),

@@ -146,12 +146,11 @@ impl Tile {
             rows.clone().for_each(|row| visible[row] = keys_of(row));
         }
         let bytes = cache.block(self.kv_head, block).expect("a visible block is held");
-        let next = cache.block(self.kv_head, block + 1).or_else(|| cache.block(self.next_head(), self.blocks.start));
         let layout = cache.layout();
         let job = BlockJob {
             layout,
             block: bytes,
-            next_block: next.unwrap_or(bytes).as_ptr(),
+            next_blocks: std::array::from_fn(|index| self.block_or_later(block + 1 + index).unwrap_or(bytes).as_ptr()),
             queries: &queries[rows.start * layout.size..rows.end * layout.size],
             visible: &visible[rows.clone()],
         };
@@ -159,8 +158,11 @@ impl Tile {
         unsafe { (floats.entries().attend_block)(&job, scores, partials(out, self.rows.len(), self.width(), rows)) }
     }
 
-    fn next_head(&self) -> usize {
-        (self.kv_head + 1) % self.cache().heads()
+    /// This head's `block`; past the tile's last, those of the heads that follow.
+    fn block_or_later(&self, block: usize) -> Option<&[u8]> {
+        let (later, within) =
+            ((block - self.blocks.start) / self.blocks.len(), (block - self.blocks.start) % self.blocks.len());
+        self.cache().block((self.kv_head + later) % self.cache().heads(), self.blocks.start + within)
     }
 
     fn start_total<'a>(&self, total: &'a mut Buffer) -> &'a mut [f32] {

@@ -23,10 +23,10 @@ const VALUES_IN_ITEM: usize = 8192;
 /// One thread's working memory.
 pub struct Scratch {
     pub staging: Box<Staging>,
-    /// The outputs of one panel, and of a second one for gated products.
+    /// The outputs of one kernel call, and of a second one for gated products.
     pub tiles: [Buffer<PanelRow>; 2],
-    /// A panel of a matrix that is packed anew at each use.
-    pub panel: Buffer<u8>,
+    /// Panels of a matrix that is packed anew at each use.
+    pub panels: Buffer<u8>,
     pub row: Buffer,
     pub attention: AttentionScratch,
 }
@@ -36,7 +36,7 @@ impl Default for Scratch {
         Self {
             staging: bytemuck::zeroed_box(),
             tiles: std::array::from_fn(|_| Buffer::zeroed(SEGMENT_TOKENS)),
-            panel: Buffer::default(),
+            panels: Buffer::default(),
             row: Buffer::default(),
             attention: AttentionScratch::default(),
         }

@@ -4,6 +4,9 @@
 //! blocks interleaved field by field: the field at byte `o` of row `r`'s block is at `32 * o + r * size`, where `size`
 //! is 4 for a word of codes and 2 for an f16. So a lane of a register is a row, a panel is read front to back, and a
 //! weight takes the bits that it takes in the file.
+//!
+//! Within those bits, five types have their codes rearranged, so that each block of 32 values has words of its own and
+//! one short loop unpacks them all. Q4_K takes Q4_0's form. The five- and six-bit types are [`Splice`]d.
 
 use std::ops::Range;
 
@@ -26,6 +29,25 @@ pub const MATRIX_TYPES: [TensorType; 18] =
 /// The 16 integers that the IQ3 code books are made of, with their signs.
 pub const IQ3_S_VALUES: [i8; 16] = [-15, -13, -11, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 11, 13, 15];
 pub const IQ3_XXS_VALUES: [i8; 16] = [-62, -52, -44, -36, -28, -20, -12, -4, 4, 12, 20, 28, 36, 44, 52, 62];
+
+/// A quad (four codes, one in each byte) as the exclusive or of some words, each shifted right, with the bits above a
+/// code's width then cleared. The first quads are the words' own low bits, and the others are made of the spare high
+/// ones. Packing sets those so that whatever else the shifts bring in cancels, which saves a mask for each part.
+pub type Splice = &'static [(usize, usize)];
+
+/// A block's eight quads, in five words.
+pub const FIVE_BIT_QUADS: [Splice; 8] = [
+    &[(0, 0)],
+    &[(1, 0)],
+    &[(2, 0)],
+    &[(3, 0)],
+    &[(4, 0)],
+    &[(0, 3), (1, 5)],
+    &[(2, 3), (3, 5)],
+    &[(4, 3), (1, 7), (3, 6)],
+];
+/// Half a block's four quads, in three words.
+pub const SIX_BIT_QUADS: [Splice; 4] = [&[(0, 0)], &[(1, 0)], &[(2, 0)], &[(0, 2), (1, 4), (2, 6)]];
 
 pub const fn is_float(ty: TensorType) -> bool {
     ty.block_len() == 1

@@ -70,7 +70,7 @@ impl Engine {
                 black_box(sum);
             })
         };
-        [(0, 1), (2048, 1), (8192, 1), (2048, 2)].map(rate_with).into_iter().fold(0.0, f64::max)
+        [(0, 1), (2048, 1), (8192, 1), (2048, 2), (512, 4), (2048, 4)].map(rate_with).into_iter().fold(0.0, f64::max)
     }
 
     fn gemm_rate(&mut self, isa: Isa) -> f64 {

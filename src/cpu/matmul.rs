@@ -1,7 +1,8 @@
-//! Matrix products in parallel. An item is one panel by one segment of tokens; the depth is never split.
+//! Matrix products in parallel. An item is a few panels by one segment of tokens; the depth is never split.
 
 use super::activations::{Activations, Forms};
 use super::buffer::{Buffer, SharedPtr};
+use super::deal::Deal;
 use super::engine::Engine;
 use super::kernels::{Activation, prefetch};
 use super::layout::PANEL_ROWS;
@@ -39,26 +40,34 @@ impl Engine {
             self.count_product(input, matrix);
             Some((matrix, SharedPtr::new(out.as_mut_ptr())))
         });
-        let panels: usize = products.iter().flatten().map(|(matrix, _)| matrix.panels()).sum();
-        self.pool.run(input.segments().len() * panels, &|item, scratch| {
-            let (segment, mut panel) = (input.segments()[item / panels], item % panels);
-            for &(matrix, out) in products.iter().flatten() {
-                if panel >= matrix.panels() {
-                    panel -= matrix.panels();
+        let share = self.share(input, products.iter().flatten().map(|(matrix, _)| matrix.panels()).sum());
+        let products =
+            products.map(|product| product.map(|(matrix, out)| (matrix, out, Deal::new(matrix.panels(), share))));
+        let items: usize = products.iter().flatten().map(|(.., deal)| deal.items()).sum();
+        self.pool.run(input.segments().len() * items, &|item, scratch| {
+            let (segment, mut item) = (input.segments()[item / items], item % items);
+            for &(matrix, out, deal) in products.iter().flatten() {
+                if item >= deal.items() {
+                    item -= deal.items();
                     continue;
                 }
-                let rows = PANEL_ROWS.min(matrix.rows() - panel * PANEL_ROWS);
-                let start = |token| (segment.first + token) * matrix.rows() + panel * PANEL_ROWS;
-                matrix.multiply(input, segment, panel, scratch, 0);
-                for (token, sums) in scratch.tiles[0][..segment.tokens].iter().enumerate() {
-                    // The rows are too far apart for the hardware to foresee.
-                    prefetch(out.at(start(token + 6)).cast());
-                    prefetch(out.at(start(token + 6) + PANEL_ROWS / 2).cast());
-                    // SAFETY: within the buffer by the assertion above; only this item has these rows of this token.
-                    let out = unsafe { out.slice(start(token), rows) };
-                    match write {
-                        Write::Replace => out.copy_from_slice(&sums[..rows]),
-                        Write::Add => out.iter_mut().zip(sums).for_each(|(out, sum)| *out += sum),
+                let panels = deal.panels(item);
+                matrix.multiply(input, segment, panels, scratch, 0);
+                for (panel, tile) in panels.iter().zip(scratch.tiles[0].chunks_exact(segment.tokens)) {
+                    let rows = PANEL_ROWS.min(matrix.rows() - panel * PANEL_ROWS);
+                    let start = |token| (segment.first + token) * matrix.rows() + panel * PANEL_ROWS;
+                    for (token, sums) in tile.iter().enumerate() {
+                        // The rows are too far apart for the hardware to foresee.
+                        if token + 6 < tile.len() {
+                            prefetch(out.at(start(token + 6)).cast());
+                            prefetch(out.at(start(token + 6) + PANEL_ROWS / 2).cast());
+                        }
+                        // SAFETY: within the buffer by the assertion above; only this item has these rows of this token.
+                        let out = unsafe { out.slice(start(token), rows) };
+                        match write {
+                            Write::Replace => out.copy_from_slice(&sums[..rows]),
+                            Write::Add => out.iter_mut().zip(sums).for_each(|(out, sum)| *out += sum),
+                        }
                     }
                 }
                 break;
@@ -80,19 +89,26 @@ impl Engine {
         self.count_product(input, gate);
         self.count_product(input, up);
         out.reset_like(input, gate.rows(), forms);
-        let (floats, panels) = (self.floats, gate.panels());
+        let (floats, deal) = (self.floats, Deal::new(gate.panels(), self.share(input, gate.panels())));
         let writer = out.writer(floats);
-        self.pool.run(input.segments().len() * panels, &|item, scratch| {
-            let (segment, panel) = (input.segments()[item / panels], item % panels);
-            gate.multiply(input, segment, panel, scratch, 0);
-            up.multiply(input, segment, panel, scratch, 1);
-            let [gates, values] = scratch.tiles.each_mut().map(|tile| &mut tile[..segment.tokens]);
+        self.pool.run(input.segments().len() * deal.items(), &|item, scratch| {
+            let (segment, panels) = (input.segments()[item / deal.items()], deal.panels(item % deal.items()));
+            gate.multiply(input, segment, panels, scratch, 0);
+            up.multiply(input, segment, panels, scratch, 1);
+            let [gates, values] = scratch.tiles.each_mut().map(|tile| &mut tile[..panels.count * segment.tokens]);
             floats.gate(activation, values.as_flattened_mut(), gates.as_flattened());
-            for (token, values) in values.iter().enumerate() {
-                // SAFETY: only this item has this block of this token.
-                unsafe { writer.store(segment.first + token, panel * PANEL_ROWS, values) };
+            for (panel, tile) in panels.iter().zip(values.chunks_exact(segment.tokens)) {
+                for (token, values) in tile.iter().enumerate() {
+                    // SAFETY: only this item has this block of this token.
+                    unsafe { writer.store(segment.first + token, panel * PANEL_ROWS, values) };
+                }
             }
         });
+    }
+
+    /// The `share` of a [`Deal`], where each segment meets `panels`. Only a matvec reads several panels at once.
+    fn share(&self, input: &Activations, panels: usize) -> usize {
+        if input.tokens() == input.segments().len() { input.tokens() * panels / self.pool.active() } else { 0 }
     }
 
     fn count_product(&mut self, input: &Activations, matrix: &Matrix) {

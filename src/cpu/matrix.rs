@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use super::activations::{Activations, Forms, Segment};
 use super::buffer::{Arena, SharedPtr};
+use super::deal::Panels;
 use super::dispatch::Dispatch;
 use super::engine::{Engine, Scratch, Tally};
-use super::kernels::{MatmulFn, Phase, Signature};
+use super::kernels::{MatmulFn, PanelJob, Phase, STREAMS, Signature};
 use super::layout::{BLOCK, CACHE_LINE, PANEL_ROWS, is_float, panel_bytes, row_bytes};
 use super::pack::pack_panel;
 use crate::Result;
@@ -114,32 +115,39 @@ impl Matrix {
         pack_panel(self.tensor.ty(), self.depth(), &self.tensor.bytes()[self.panel_range(expert, panel)], out);
     }
 
-    /// Multiplies one panel by a segment's tokens, into `scratch.tiles[tile]`.
+    /// Multiplies panels by a segment's tokens, into `scratch.tiles[tile]`: the first panel's row for each token, then
+    /// the next one's.
     pub(super) fn multiply(
         &self,
         input: &Activations,
         segment: Segment,
-        panel: usize,
+        panels: Panels,
         scratch: &mut Scratch,
         tile: usize,
     ) {
         let has_form = if is_float(self.tensor.ty()) { input.forms().floats } else { input.forms().codes };
-        assert!(has_form && input.width() == self.depth() && segment.expert < self.experts() && panel < self.panels());
-        let weights = match &self.packed {
+        assert!(has_form && input.width() == self.depth() && segment.expert < self.experts());
+        assert!(panels.count == 1 || (panels.count, segment.tokens) == (STREAMS, 1));
+        assert!(panels.iter().all(|panel| panel < self.panels()));
+        let bytes = self.panel_bytes();
+        let (first, panel_stride) = match &self.packed {
             Some((arena, offset)) => {
-                arena.start().wrapping_add(offset + (segment.expert * self.panels() + panel) * self.panel_bytes())
+                let start = offset + (segment.expert * self.panels() + panels.first) * bytes;
+                (arena.start().wrapping_add(start), panels.stride * bytes)
             }
             None => {
-                self.pack(segment.expert, panel, scratch.panel.resized(self.panel_bytes()));
-                scratch.panel.as_mut_ptr()
+                let rooms = scratch.panels.resized(panels.count * bytes).chunks_exact_mut(bytes);
+                panels.iter().zip(rooms).for_each(|(panel, room)| self.pack(segment.expert, panel, room));
+                (scratch.panels.as_mut_ptr(), bytes)
             }
         };
+        let job = PanelJob { panels: panels.count, panel_stride, ..input.job(first, segment) };
         let kernel = self.kernels[Phase::of_batch(segment.tokens) as usize];
-        let out = scratch.tiles[tile][..segment.tokens].as_mut_ptr();
-        // SAFETY: `Dispatch` gave a kernel for this type that the host can run. The assertion bounds the panel and the
+        let out = scratch.tiles[tile][..panels.count * segment.tokens].as_mut_ptr();
+        // SAFETY: `Dispatch` gave a kernel for this type that the host can run. The assertions bound the panels and the
         // depth, a segment lies within its activations, and slicing bounds the output.
-        let ran = unsafe { kernel(&input.job(weights, segment), out, &mut scratch.staging) };
-        if panel == 0 {
+        let ran = unsafe { kernel(&job, out, &mut scratch.staging) };
+        if panels.first == 0 {
             self.calls[ran.phase as usize].add(ran.isa);
         }
     }

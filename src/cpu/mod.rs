@@ -3,6 +3,7 @@
 mod activations;
 mod attention;
 mod buffer;
+mod deal;
 mod delta;
 mod dispatch;
 mod engine;
@@ -17,6 +18,7 @@ mod matrix;
 mod pack;
 mod pool;
 mod profile;
+mod recode;
 mod sample;
 #[cfg(test)]
 mod tests;

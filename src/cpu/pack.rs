@@ -4,10 +4,11 @@ use super::kernels::prefetch;
 use super::layout::{
     CACHE_LINE, IQ3_S_VALUES, IQ3_XXS_VALUES, PANEL_ROWS, is_float, panel_bytes, row_bytes, stored_type, word_bytes,
 };
+use super::recode::recode;
 use crate::gguf::TensorType::{self, *};
 use crate::quant::iq3_integers;
 
-/// Packs up to 32 whole `rows`. Missing rows become zeros.
+/// Packs up to 32 whole `rows` into a `panel` that is aligned to 4 bytes. Missing rows become zeros.
 pub fn pack_panel(ty: TensorType, depth: usize, rows: &[u8], panel: &mut [u8]) {
     assert_eq!(panel.len(), panel_bytes(ty, depth));
     let stride = row_bytes(ty, depth);
@@ -43,15 +44,12 @@ fn interleave(ty: TensorType, stride: usize, rows: &[u8], panel: &mut [u8]) {
             for (block, out) in blocks.zip(out.chunks_exact_mut(PANEL_ROWS * stored_bytes)) {
                 match ty {
                     IQ3_S | IQ3_XXS => scatter(IQ4_XS, &widen_iq3(ty, block), row, out),
-                    Q5_0 | Q5_1 => {
-                        scatter(ty, block, row, out);
-                        let at = word_bytes(ty).start;
-                        let fifth_bits = u32::from_le_bytes([block[at], block[at + 1], block[at + 2], block[at + 3]]);
-                        out[at * PANEL_ROWS + row * 4..][..4].copy_from_slice(&bits_by_quad(fifth_bits).to_le_bytes());
-                    }
                     _ => scatter(ty, block, row, out),
                 }
             }
+        }
+        if matches!(ty, Q5_0 | Q5_1 | Q4_K | Q5_K | Q6_K) {
+            recode(ty, out);
         }
     }
 }
@@ -66,18 +64,6 @@ fn scatter(stored: TensorType, block: &[u8], row: usize, out: &mut [u8]) {
             line[row * size..][..size].copy_from_slice(field);
         }
     }
-}
-
-/// Moves bit 4q + b to bit q of byte b, by two rounds of separating the even bits from the odd.
-#[inline(always)]
-fn bits_by_quad(mut bits: u32) -> u32 {
-    for _ in 0..2 {
-        for (shift, mask) in [(1, 0x2222_2222), (2, 0x0c0c_0c0c), (4, 0x00f0_00f0), (8, 0x0000_ff00)] {
-            let swapped = (bits ^ bits >> shift) & mask;
-            bits ^= swapped ^ swapped << shift;
-        }
-    }
-    bits
 }
 
 /// An IQ4_XS block whose nibbles index the IQ3 type's 16 values, with the file's own f16 factor.

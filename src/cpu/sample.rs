@@ -10,7 +10,7 @@ use super::floats::Floats;
 use super::isa::Isa;
 use super::kernels::attention::{BlockJob, Partials};
 use super::kernels::delta::{ConvolutionJob, RuleJob, STRIP};
-use super::kernels::{Activation, MatmulFn, Pairing, Phase, Signature, TABLE};
+use super::kernels::{Activation, MatmulFn, Pairing, Phase, STREAMS, Signature, TABLE};
 use super::layout::{
     GROUP, HeadLayout, KvType, MATRIX_TYPES, PANEL_ROWS, panel_bytes, row_bytes, stored_type, word_bytes,
 };
@@ -137,7 +137,8 @@ pub fn loop_results(floats: Floats) -> Vec<u32> {
         scales.copy_from_slice(&random_rows(TensorType::F32, 5, 1, scales.len() / 4));
         let visible: [_; ROWS] = std::array::from_fn(|row| row as u8..56 + row as u8);
         let queries = &noise[..ROWS * SIZE];
-        let job = BlockJob { layout, block: &block, next_block: block.as_ptr(), queries, visible: &visible };
+        let job =
+            BlockJob { layout, block: &block, next_blocks: [block.as_ptr(); STREAMS], queries, visible: &visible };
         let [mut total, mut part] = [0, 1].map(|_| noise[..ROWS * 66].to_vec());
         fn split(buffer: &mut [f32]) -> Partials<'_> {
             let (peaks, rest) = buffer.split_at_mut(ROWS);

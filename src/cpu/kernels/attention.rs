@@ -5,9 +5,10 @@
 
 use std::ops::Range;
 
+use super::ahead::{Ahead, STREAMS};
 use super::float_matmul::{Element, F16, I8, Product};
 use super::lanes::{Lanes, PARTIAL_SUMS, fold_partial_sums};
-use super::math::exp_below_ceiling;
+use super::math::{exp_below_ceiling, exps_below_ceiling};
 use crate::cpu::isa::Isa;
 use crate::cpu::layout::{HeadLayout, KV_BLOCK, KvType, PANEL_ROWS};
 
@@ -24,8 +25,8 @@ pub struct BlockJob<'a> {
     pub layout: HeadLayout,
     /// The head's block, as `layout` describes it.
     pub block: &'a [u8],
-    /// The block that will be read next; only prefetched.
-    pub next_block: *const u8,
+    /// The blocks that will be read next, in order; only prefetched.
+    pub next_blocks: [*const u8; STREAMS],
     /// `layout.size` values for each row, already scaled.
     pub queries: &'a [f32],
     /// For each row, the keys of this block that it sees; never empty.
@@ -57,7 +58,10 @@ fn attend<L: Lanes, E: Element>(lanes: L, job: &BlockJob<'_>, scores: &mut Score
     assert!(rows <= TILE_ROWS && seen <= KV_BLOCK && job.block.len() == layout.bytes());
     assert!(job.queries.len() == rows * layout.size && out.values.len() == rows * width);
 
-    // While the keys are read the values are fetched, and while the values are read, the next block's keys.
+    // A quarter of each of the next four blocks is fetched: the last of the nearest, and the first of the furthest.
+    let [first, second, third, fourth] = job.next_blocks;
+    let quarter = |block: *const u8, index: usize| block.wrapping_add(index * layout.bytes() / STREAMS);
+    let ahead = Ahead::of_each([quarter(first, 3), quarter(second, 2), quarter(third, 1), fourth]);
     let values = job.block[layout.values_offset()..].as_ptr();
     for panel in 0..seen.div_ceil(PANEL_ROWS) {
         let offset = panel * layout.size * PANEL_ROWS * E::BYTES;
@@ -69,15 +73,19 @@ fn attend<L: Lanes, E: Element>(lanes: L, job: &BlockJob<'_>, scores: &mut Score
             out: scores.0.as_mut_ptr().cast::<f32>().wrapping_add(panel * PANEL_ROWS),
             out_stride: KV_BLOCK,
             accumulate: false,
-            ahead: values.wrapping_add(offset),
+            ahead: ahead.after(offset),
         };
         // SAFETY: the assertions above bound the block, the queries and the scores.
         unsafe { product.run::<L, E>(lanes, rows) };
     }
 
     let scales = (E::BYTES == 1).then(|| bytemuck::cast_slice::<u8, f32>(&job.block[layout.scales_offset()..]));
-    for (row, (scores, visible)) in scores.0.iter_mut().zip(job.visible).enumerate() {
-        (out.peaks[row], out.totals[row]) = weigh(lanes, scores, visible, scales);
+    // Apart, each loop has short chains, so the processor overlaps the rows.
+    for ((scores, visible), peak) in scores.0.iter_mut().zip(job.visible).zip(&mut *out.peaks) {
+        *peak = mask_and_find_peak(lanes, scores, visible, scales);
+    }
+    for ((scores, &peak), total) in scores.0.iter_mut().zip(&*out.peaks).zip(&mut out.totals[..rows]) {
+        *total = weigh(lanes, scores, peak, scales);
     }
 
     // Keys past a row's own weigh exactly 0, so its sums do not depend on how far the other rows see.
@@ -85,23 +93,27 @@ fn attend<L: Lanes, E: Element>(lanes: L, job: &BlockJob<'_>, scores: &mut Score
         let offset = panel * KV_BLOCK * PANEL_ROWS * E::BYTES;
         let product = Product {
             panel: values.wrapping_add(offset),
-            depth: seen,
+            depth: seen.next_multiple_of(4),
             inputs: scores.0.as_ptr().cast(),
             input_stride: KV_BLOCK,
             out: out.values.as_mut_ptr().wrapping_add(panel * PANEL_ROWS),
             out_stride: width,
             accumulate: false,
-            ahead: job.next_block.wrapping_add(offset),
+            ahead: ahead.after(layout.values_offset() + offset),
         };
         // SAFETY: the assertions above bound the block, the scores and the output.
         unsafe { product.run::<L, E>(lanes, rows) };
     }
 }
 
-/// Turns a row's scores into weights, and returns their peak and total. An 8-bit cache has `scales`: the keys', which
-/// multiply the scores, and then the values', which multiply the weights after the total is taken.
+/// An 8-bit cache has `scales`: the keys', which multiply the scores, and then the values'.
 #[inline(always)]
-fn weigh<L: Lanes>(lanes: L, scores: &mut [f32; KV_BLOCK], visible: &Range<u8>, scales: Option<&[f32]>) -> (f32, f32) {
+fn mask_and_find_peak<L: Lanes>(
+    lanes: L,
+    scores: &mut [f32; KV_BLOCK],
+    visible: &Range<u8>,
+    scales: Option<&[f32]>,
+) -> f32 {
     if let Some(scales) = scales {
         multiply(lanes, scores, &scales[..KV_BLOCK]);
     }
@@ -113,21 +125,26 @@ fn weigh<L: Lanes>(lanes: L, scores: &mut [f32; KV_BLOCK], visible: &Range<u8>, 
     for scores in scores.chunks_exact(L::COUNT).skip(1) {
         peak = lanes.max(peak, lanes.load(scores));
     }
-    let peak = lanes.largest(peak);
+    lanes.largest(peak)
+}
+
+/// Turns a row's scores into weights, and returns their total. The values' scales multiply them after it is taken.
+#[inline(always)]
+fn weigh<L: Lanes>(lanes: L, scores: &mut [f32; KV_BLOCK], peak: f32, scales: Option<&[f32]>) -> f32 {
+    for scores in scores.chunks_exact_mut(4 * L::COUNT) {
+        let mut four = [lanes.float(0.0); 4];
+        unroll!(i in [0 1 2 3] { four[i] = lanes.sub(lanes.load(&scores[i * L::COUNT..]), lanes.float(peak)) });
+        let four = exps_below_ceiling(lanes, four);
+        unroll!(i in [0 1 2 3] { lanes.store(&mut scores[i * L::COUNT..], four[i]) });
+    }
     let mut sums = [lanes.float(0.0); PARTIAL_SUMS];
     for i in 0..PARTIAL_SUMS / L::COUNT {
-        let mut pair = [lanes.float(0.0); 2];
-        for half in 0..2 {
-            let scores = &mut scores[half * PARTIAL_SUMS + i * L::COUNT..];
-            pair[half] = exp_below_ceiling(lanes, lanes.sub(lanes.load(scores), lanes.float(peak)));
-            lanes.store(scores, pair[half]);
-        }
-        sums[i] = lanes.add(pair[0], pair[1]);
+        sums[i] = lanes.add(lanes.load(&scores[i * L::COUNT..]), lanes.load(&scores[PARTIAL_SUMS + i * L::COUNT..]));
     }
     if let Some(scales) = scales {
         multiply(lanes, scores, &scales[KV_BLOCK..]);
     }
-    (peak, fold_partial_sums(lanes, sums))
+    fold_partial_sums(lanes, sums)
 }
 
 #[inline(always)]

@@ -1,7 +1,8 @@
 //! Gated DeltaNet: the short causal convolution and the delta rule. Both run token by token in every phase.
 
+use super::ahead::prefetch;
 use super::elementwise::{scale, sum_of_squares};
-use super::lanes::{Lanes, prefetch};
+use super::lanes::Lanes;
 use super::math::times_sigmoid;
 use crate::cpu::isa::Isa;
 

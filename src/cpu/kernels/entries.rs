@@ -32,10 +32,15 @@ macro_rules! unroll {
 }
 
 /// For each of a group's blocks: unrolled where a format needs the index to be a constant, and a loop otherwise.
+/// Unrolled, a matvec outgrows the cache of decoded instructions and runs at little over half the speed.
 macro_rules! each_block {
     ($format:ident, $index:ident < $count:ident $body:block) => {
         if const { $format::BLOCKS_SHARE_BYTES } {
             unroll!($index in [0 1 2 3 4 5 6 7] $body);
+        } else if const { $format::TWO_LEVELS && $format::HAS_MINS } {
+            // The last four blocks' scales are stored in another way.
+            for $index in 0..4 $body
+            for $index in 4..8 $body
         } else {
             for $index in 0..$count $body
         }

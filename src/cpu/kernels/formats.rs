@@ -1,14 +1,16 @@
 //! One unpacker for each quantised type, shared by all instruction sets.
 //!
 //! A weight is `factor * scale * (code - OFFSET) - min_factor * min`. Offsets below are byte offsets within the file's
-//! block, which packing keeps (see [`layout`](crate::cpu::layout)). `block` counts 32 values within a group of 256,
+//! block, as packing leaves it (see [`layout`](crate::cpu::layout)). `block` counts 32 values within a group of 256,
 //! `quad` counts 4 values within a block, and `half` counts 16.
 
 // The types are named as in GGUF.
 #![allow(non_camel_case_types, clippy::upper_case_acronyms)]
 
 use super::lanes::Lanes;
-use crate::cpu::layout::{BLOCK, GROUP_BLOCKS, IQ3_S_VALUES, IQ3_XXS_VALUES, PANEL_ROWS};
+use crate::cpu::layout::{
+    BLOCK, FIVE_BIT_QUADS, GROUP_BLOCKS, IQ3_S_VALUES, IQ3_XXS_VALUES, PANEL_ROWS, SIX_BIT_QUADS, Splice,
+};
 use crate::gguf::TensorType;
 use crate::quant::{IQ4_VALUES, MXFP4_VALUES};
 
@@ -52,16 +54,35 @@ impl<L: Lanes> Rows<L> {
         self.moved(self.word(offset), from, mask * 0x0101_0101, to)
     }
 
-    /// A field from the one byte at `offset`, in a type whose words start at multiples of 4.
+    /// The byte at `offset` as the lowest of each lane, in a type whose words start at multiples of 4. The read is not
+    /// aligned, and goes up to three bytes past the word, so another field must follow it.
+    #[inline(always)]
+    unsafe fn byte(self, offset: usize) -> L::Int {
+        self.lanes.read(self.at(offset / 4 * 4, 4).add(offset % 4))
+    }
+
+    /// A field from the one [`byte`](Self::byte) at `offset`.
     #[inline(always)]
     unsafe fn field(self, offset: usize, from: usize, mask: u32, to: usize) -> L::Int {
-        self.moved(self.word(offset / 4 * 4), offset % 4 * 8 + from, mask, to)
+        self.moved(self.byte(offset), from, mask, to)
     }
 
     /// From 16 bytes that hold values 0 to 15 in their low nibbles and 16 to 31 in their high ones.
     #[inline(always)]
     unsafe fn split_nibbles(self, offset: usize, quad: usize) -> L::Int {
         self.fields(offset + quad % 4 * 4, quad / 4 * 4, 15, 0)
+    }
+
+    /// Four codes of `bits` each, from the words at `offset`.
+    #[inline(always)]
+    unsafe fn spliced(self, offset: usize, parts: Splice, bits: usize) -> L::Int {
+        let mut codes = self.lanes.int(0);
+        unroll!(part in [0 1 2] {
+            if let Some(&(word, shift)) = parts.get(part) {
+                codes = self.lanes.xor(codes, self.lanes.shift_right(self.word(offset + 4 * word), shift));
+            }
+        });
+        self.moved(codes, 0, ((1 << bits) - 1) * 0x0101_0101, 0)
     }
 
     /// A 6-bit scale (`which` 0) or min (`which` 1) of Q4_K and Q5_K.
@@ -91,7 +112,7 @@ pub trait Format {
     /// Whether blocks have integer scales under one factor for the group, rather than a factor each.
     const TWO_LEVELS: bool = Self::STORED.block_len() > BLOCK;
     /// Whether the codes of several blocks lie in one byte, so that shifts depend on the block.
-    const BLOCKS_SHARE_BYTES: bool = Self::TWO_LEVELS && Self::TABLE.is_none();
+    const BLOCKS_SHARE_BYTES: bool = matches!(Self::STORED, TensorType::Q2_K | TensorType::Q3_K);
     const SCALES_IN_BLOCK: usize = if Self::HALVES { 2 } else { 1 };
     const MINS_IN_BLOCK: usize = if Self::HAS_MINS { Self::SCALES_IN_BLOCK } else { 0 };
     const FILE_BLOCK_BYTES: usize = Self::STORED.block_bytes();
@@ -173,19 +194,14 @@ unpacker! {
     fn fields(rows, block, quad) -> Int { rows.split_nibbles(block * 20 + 4, quad) }
 }
 
-// Packing has moved the fifth bit of value 4q + b to bit q of byte b.
 unpacker! {
     Q5_0 as Q5_0 { OFFSET: i32 = 16, LARGEST: i32 = 16 }
-    fn fields(rows, block, quad) -> Int {
-        rows.lanes.or(rows.split_nibbles(block * 22 + 6, quad), rows.fields(block * 22 + 2, quad, 1, 4))
-    }
+    fn fields(rows, block, quad) -> Int { rows.spliced(block * 22 + 2, FIVE_BIT_QUADS[quad], 5) }
 }
 
 unpacker! {
     Q5_1 as Q5_1 { LARGEST: i32 = 31, HAS_MINS: bool = true }
-    fn fields(rows, block, quad) -> Int {
-        rows.lanes.or(rows.split_nibbles(block * 24 + 8, quad), rows.fields(block * 24 + 4, quad, 1, 4))
-    }
+    fn fields(rows, block, quad) -> Int { rows.spliced(block * 24 + 4, FIVE_BIT_QUADS[quad], 5) }
 }
 
 unpacker! {
@@ -235,30 +251,23 @@ unpacker! {
 
 unpacker! {
     Q4_K as Q4_K { LARGEST: i32 = 15, HAS_MINS: bool = true }
-    fn fields(rows, block, quad) -> Int { rows.fields(16 + block / 2 * 32 + quad * 4, block % 2 * 4, 15, 0) }
+    fn fields(rows, block, quad) -> Int { rows.split_nibbles(16 + block * 16, quad) }
     fn scale(rows, block, _half) -> Int { rows.six_bits(block, 0) }
     fn min(rows, block, _half) -> Float { rows.lanes.convert(rows.six_bits(block, 1)) }
 }
 
 unpacker! {
     Q5_K as Q5_K { LARGEST: i32 = 31, HAS_MINS: bool = true }
-    fn fields(rows, block, quad) -> Int {
-        let low = rows.fields(48 + block / 2 * 32 + quad * 4, block % 2 * 4, 15, 0);
-        rows.lanes.or(low, rows.fields(16 + quad * 4, block, 1, 4))
-    }
+    fn fields(rows, block, quad) -> Int { rows.spliced(16 + block * 20, FIVE_BIT_QUADS[quad], 5) }
     fn scale(rows, block, _half) -> Int { rows.six_bits(block, 0) }
     fn min(rows, block, _half) -> Float { rows.lanes.convert(rows.six_bits(block, 1)) }
 }
 
 unpacker! {
     Q6_K as Q6_K { OFFSET: i32 = 32, LARGEST: i32 = 32, HALVES: bool = true }
-    fn fields(rows, block, quad) -> Int {
-        let low = rows.fields(block / 4 * 64 + block % 2 * 32 + quad * 4, block % 4 / 2 * 4, 15, 0);
-        rows.lanes.or(low, rows.fields(128 + block / 4 * 32 + quad * 4, block % 4 * 2, 3, 4))
-    }
+    fn fields(rows, block, quad) -> Int { rows.spliced(block * 24 + quad / 4 * 12, SIX_BIT_QUADS[quad % 4], 6) }
     fn scale(rows, block, half) -> Int {
-        let i = 2 * block + half;
-        rows.lanes.shift_right_signed(rows.lanes.shift_left(rows.word(192 + i / 4 * 4), 24 - i % 4 * 8), 24)
+        rows.lanes.shift_right_signed(rows.lanes.shift_left(rows.byte(192 + 2 * block + half), 24), 24)
     }
     fn factor(rows, _block) -> Float { rows.f16(208) }
 }

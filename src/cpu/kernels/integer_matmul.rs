@@ -5,15 +5,16 @@
 
 use std::marker::PhantomData;
 
+use super::ahead::{Ahead, FETCH_BYTES, prefetch};
 use super::dot::{Dot, Float, Int, Weights, lines, tile_tokens};
 use super::formats::{Format, Rows};
-use super::lanes::{Lanes, forget_memory, prefetch};
+use super::lanes::{Lanes, forget_memory};
 use super::{PanelJob, PanelRow};
 use crate::cpu::activations::Group;
 use crate::cpu::layout::{BLOCK, CACHE_LINE, GROUP, GROUP_BLOCKS, PANEL_ROWS};
 
 const MOST_TILE_TOKENS: usize = 8;
-/// How far ahead weights are fetched. It must be well over a group, within which reading is not in order.
+/// How far ahead one stream is fetched. It must be over a group, within which reading is not in order.
 const PREFETCH_BYTES: usize = 8192;
 
 /// One group of a panel, unpacked, and a tile's running sums. It stays in L1 while the tokens sweep over it.
@@ -34,8 +35,8 @@ struct Packed<D: Dot, F> {
     group: *const u8,
     first_row: usize,
     block: usize,
-    /// What this pass prefetches as it goes: `1 / passes` of a later group.
-    ahead: *const u8,
+    /// What this pass prefetches as it goes, which is as much as it reads: `1 / passes` of a group.
+    ahead: Ahead,
     passes: usize,
     format: PhantomData<F>,
 }
@@ -51,15 +52,15 @@ impl<D: Dot, F: Format> Weights<D> for Packed<D, F> {
     #[inline(always)]
     unsafe fn line(&self, vector: usize, line: usize) -> Int<D> {
         if vector == 0 {
+            // Reading a word again is cheaper than keeping it in a register for its later lines.
+            forget_memory();
             // Prefetches that come in bursts are dropped, so they are spread evenly over the lines.
             let (share, steps) = (F::GROUP_BYTES / self.passes / GROUP_BLOCKS, const { lines::<D, F>() });
-            let [first, end] =
-                [line * share.div_ceil(CACHE_LINE) / steps, (line + 1) * share.div_ceil(CACHE_LINE) / steps];
-            unroll!(extra in [0 1 2] {
-                if first + extra < end {
-                    prefetch(self.ahead.wrapping_add(self.block * share + (first + extra) * CACHE_LINE));
-                }
-            });
+            let fetches = share.div_ceil(FETCH_BYTES);
+            let fetch = line * fetches / steps;
+            if fetch < (line + 1) * fetches / steps {
+                self.ahead.after(self.block * share).fetch(fetch);
+            }
         }
         self.dot.line::<F>(self.rows(vector), self.block, line)
     }
@@ -110,20 +111,22 @@ pub unsafe fn group_factors<L: Lanes, F: Format>(rows: Rows<L>) -> (L::Float, L:
     }
 }
 
-/// Streams the panel once, unpacking in registers.
+/// Streams the panels once, a group of each in turn, unpacking in registers.
 #[inline(always)]
 pub unsafe fn matvec<F: Format, D: Dot, const R: usize>(dot: D, job: &PanelJob, out: *mut PanelRow, _: &mut Staging) {
     let lanes = dot.lanes();
     let pass_rows = R * D::Lanes::COUNT;
     let passes = PANEL_ROWS / pass_rows;
-    *out = [0.0; PANEL_ROWS];
+    let lead = if job.panels == 1 { PREFETCH_BYTES } else { F::GROUP_BYTES };
+    let share = F::GROUP_BYTES / GROUP_BLOCKS / passes;
+    out.write_bytes(0, job.panels);
     for index in 0..job.depth.div_ceil(GROUP) {
-        let group = job.panel.add(index * F::GROUP_BYTES);
         let token = job.groups.add(index * job.group_stride);
         let blocks = blocks_in_group::<F>(job.depth, index * GROUP);
-        let mut first_row = 0;
-        while first_row < PANEL_ROWS {
-            let ahead = group.wrapping_add(PREFETCH_BYTES + first_row * (F::GROUP_BYTES / PANEL_ROWS));
+        let mut ahead = job.ahead(index * F::GROUP_BYTES + lead, share);
+        for pass in 0..job.panels * passes {
+            let (panel, first_row) = (pass / passes, pass % passes * pass_rows);
+            let group = job.panel(panel).add(index * F::GROUP_BYTES);
             let mut weights = Packed::<D, F> { dot, group, first_row, block: 0, ahead, passes, format: PhantomData };
             let mut sums = [lanes.float(0.0); R];
             let mut min_sums = [lanes.float(0.0); R];
@@ -141,10 +144,10 @@ pub unsafe fn matvec<F: Format, D: Dot, const R: usize>(dot: D, job: &PanelJob, 
                 forget_memory();
             });
             each_vector!(r < R {
-                let total = out.cast::<f32>().add(weights.rows(r).row);
+                let total = out.add(panel).cast::<f32>().add(weights.rows(r).row);
                 add_group::<_, F>(lanes, total, group_factors::<_, F>(weights.rows(r)), sums[r], min_sums[r]);
             });
-            first_row += pass_rows;
+            ahead = ahead.after(blocks * share);
         }
     }
 }

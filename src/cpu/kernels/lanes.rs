@@ -93,21 +93,6 @@ pub fn fold_partial_sums<L: Lanes>(lanes: L, mut sums: [L::Float; PARTIAL_SUMS])
     lanes.sum(sums[0])
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
-#[inline(always)]
-pub fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-}
-
 /// Makes the compiler forget what memory holds. It then reloads from L1, where it would otherwise keep more values
 /// alive than there are registers.
 #[inline(always)]

@@ -15,16 +15,28 @@ pub fn exp<L: Lanes>(lanes: L, x: L::Float) -> L::Float {
 /// [`exp`] of a value that is known to be at most 88.
 #[inline(always)]
 pub fn exp_below_ceiling<L: Lanes>(lanes: L, x: L::Float) -> L::Float {
-    // x = n ln 2 + r, with ln 2 in two parts so that r is accurate.
-    let rounded = lanes.fma(x, lanes.float(std::f32::consts::LOG2_E), lanes.float(ROUNDER + 127.0));
-    let n = lanes.sub(rounded, lanes.float(ROUNDER + 127.0));
-    let r = lanes.fma(n, lanes.float(-1.428_606_8e-6), lanes.fma(n, lanes.float(-0.693_145_75), x));
-    let mut series = lanes.float(1.0 / 720.0);
-    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        series = lanes.fma(series, r, lanes.float(coefficient));
-    }
-    let power = lanes.with_bits(lanes.shift_left(lanes.bits(rounded), 23));
-    lanes.if_less(x, lanes.float(-64.0), lanes.float(0.0), lanes.mul(series, power))
+    exps_below_ceiling(lanes, [x])[0]
+}
+
+/// [`exp_below_ceiling`] of up to four registers, in step, so that each hides the others' latency.
+#[inline(always)]
+pub fn exps_below_ceiling<L: Lanes, const N: usize>(lanes: L, x: [L::Float; N]) -> [L::Float; N] {
+    let (mut powers, mut rests, mut series) = (x, x, [lanes.float(1.0 / 720.0); N]);
+    each_vector!(i < N {
+        // x = n ln 2 + r, with ln 2 in two parts so that r is accurate.
+        let rounded = lanes.fma(x[i], lanes.float(std::f32::consts::LOG2_E), lanes.float(ROUNDER + 127.0));
+        let n = lanes.sub(rounded, lanes.float(ROUNDER + 127.0));
+        rests[i] = lanes.fma(n, lanes.float(-1.428_606_8e-6), lanes.fma(n, lanes.float(-0.693_145_75), x[i]));
+        powers[i] = lanes.with_bits(lanes.shift_left(lanes.bits(rounded), 23));
+    });
+    unroll!(term in [0 1 2 3 4 5] {
+        let coefficient = lanes.float([1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0][term]);
+        each_vector!(i < N { series[i] = lanes.settle(lanes.fma(series[i], rests[i], coefficient)) });
+    });
+    each_vector!(i < N {
+        series[i] = lanes.if_less(x[i], lanes.float(-64.0), lanes.float(0.0), lanes.mul(series[i], powers[i]));
+    });
+    series
 }
 
 /// `numerator / (1 + e^-x)`.

@@ -21,6 +21,7 @@ mod avx512;
 mod neon;
 mod scalar;
 
+mod ahead;
 pub mod attention;
 pub mod delta;
 mod dot;
@@ -31,10 +32,11 @@ pub mod integer_matmul;
 mod lanes;
 mod math;
 
-pub use elementwise::{Activation, Pairing};
-pub use lanes::prefetch;
+pub use ahead::{STREAMS, prefetch};
+pub use elementwise::{Activation, GroupPart, Pairing};
 pub use scalar::{exp, sigmoid, softplus};
 
+use self::ahead::Ahead;
 use super::activations::Group;
 use super::isa::Isa;
 use super::layout::PANEL_ROWS;
@@ -99,9 +101,10 @@ pub struct MatmulKernel {
     pub run: MatmulFn,
 }
 
-/// Multiplies one panel by the job's tokens, overwriting a row of `out` for each, and returns its own identity.
+/// Multiplies the job's panels by its tokens, overwriting a row of `out` for each pair, and returns its own identity.
 ///
-/// The caller guarantees the instruction set, the job's pointers, and one token for a decode kernel.
+/// The caller guarantees the instruction set, the job's pointers, one token for a decode kernel, and one panel for a
+/// prefill kernel.
 pub type MatmulFn = unsafe fn(&PanelJob, *mut PanelRow, &mut integer_matmul::Staging) -> Signature;
 
 /// What a kernel says of itself. The dispatch report counts these, not the table's labels.
@@ -114,10 +117,13 @@ pub struct Signature {
 /// One token's outputs for one panel.
 pub type PanelRow = [f32; PANEL_ROWS];
 
-/// A packed panel and the tokens to multiply by it.
+/// Packed panels and the tokens to multiply by them.
 #[derive(Clone, Copy)]
 pub struct PanelJob {
     pub panel: *const u8,
+    /// One, or [`STREAMS`] that start `panel_stride` bytes apart and are read side by side.
+    pub panels: usize,
+    pub panel_stride: usize,
     /// Values in a row; a multiple of 32.
     pub depth: usize,
     pub tokens: usize,
@@ -126,6 +132,24 @@ pub struct PanelJob {
     pub group_stride: usize,
     /// For float weights: `depth` values for each token.
     pub floats: *const f32,
+}
+
+impl PanelJob {
+    #[inline(always)]
+    fn panel(&self, index: usize) -> *const u8 {
+        self.panel.wrapping_add(index * self.panel_stride)
+    }
+
+    /// The memory from `offset` on in each panel, and in the panels that follow them.
+    #[inline(always)]
+    fn ahead(&self, offset: usize, step: usize) -> Ahead {
+        let start = |panel| self.panel(panel).wrapping_add(offset);
+        if self.panels == STREAMS {
+            Ahead::of_each([start(0), start(1), start(2), start(3)])
+        } else {
+            Ahead::of(start(0), step)
+        }
+    }
 }
 
 /// The float loops of one instruction set. Calling one is sound on a host that has the instruction set, provided
@@ -144,5 +168,3 @@ pub struct Loops {
     pub convolve: unsafe fn(&delta::ConvolutionJob<'_>, &mut [f32]) -> Isa,
     pub delta_rule: unsafe fn(&delta::RuleJob, &mut [f32]) -> Isa,
 }
-
-pub use elementwise::GroupPart;

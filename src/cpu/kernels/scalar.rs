@@ -19,13 +19,19 @@ pub static KERNELS: KernelSet = KernelSet {
 
 /// Needs the contract of [`MatmulFn`](super::MatmulFn).
 unsafe fn multiply<F: Format, L, const R: usize>(_: L, job: &PanelJob, out: *mut PanelRow, _: &mut Staging) {
-    let out = std::slice::from_raw_parts_mut(out, job.tokens);
+    for panel in 0..job.panels {
+        let out = std::slice::from_raw_parts_mut(out.add(panel * job.tokens), job.tokens);
+        multiply_panel::<F>(job, job.panel(panel), out);
+    }
+}
+
+unsafe fn multiply_panel<F: Format>(job: &PanelJob, panel: *const u8, out: &mut [PanelRow]) {
     out.fill([0.0; PANEL_ROWS]);
     for index in 0..job.depth.div_ceil(GROUP) {
         let blocks = blocks_in_group::<F>(job.depth, index * GROUP);
         let tokens = std::slice::from_raw_parts(job.groups.add(index * job.group_stride), job.tokens);
         for row in 0..PANEL_ROWS {
-            let rows = Rows { lanes: Scalar(()), group: job.panel.add(index * F::GROUP_BYTES), row };
+            let rows = Rows { lanes: Scalar(()), group: panel.add(index * F::GROUP_BYTES), row };
             let mut weights = [[0_i16; BLOCK]; GROUP_BLOCKS];
             let (mut scales, mut mins) = ([[0.0; 2]; GROUP_BLOCKS], [[0.0; 2]; GROUP_BLOCKS]);
             for block in 0..blocks {

@@ -50,7 +50,7 @@ fn check_panel(engine: &mut Engine, ty: TensorType, rows: &[u8], depth: usize, v
         let (mut groups, mut floats) = (Guarded::copy_of(input.groups()), Guarded::copy_of(&values[..tokens * depth]));
         let mut out = Guarded::copy_of(&vec![f32::NAN; tokens * PANEL_ROWS]);
         let (panel, groups, floats) = (panel.pointer(), groups.pointer(), floats.pointer());
-        let job = PanelJob { panel, depth, tokens, groups, group_stride: tokens, floats };
+        let job = PanelJob { panel, panels: 1, panel_stride: 0, depth, tokens, groups, group_stride: tokens, floats };
         // SAFETY: the host has the instruction set, and the buffers have exactly the sizes that the job states.
         let ran = unsafe { kernel(&job, out.pointer(), &mut bytemuck::zeroed_box()) };
         assert_eq!(ran, Signature { isa, phase });
@@ -128,7 +128,7 @@ fn whole_matrices_of_ragged_heights_agree_packed_or_not() {
     let folder = tempfile::tempdir().unwrap();
     let (mut engine, path) = (engine(3), folder.path().join("matrix.gguf"));
     for (ty, depth) in [(TensorType::Q4_K, 256), (TensorType::Q5_0, 96), (TensorType::F16, 32)] {
-        for (height, tokens) in [(1, 1), (7, 2), (9, 131), (24, 3), (257, 1), (257, 5)] {
+        for (height, tokens) in [(1, 1), (7, 2), (9, 131), (24, 3), (257, 1), (257, 5), (1000, 1)] {
             let rows = random_rows(ty, height as u64, height, depth);
             let mut writer =
                 Writer::create(&path, &Metadata::default(), &[TensorInfo::new("m", &[depth, height], ty)]).unwrap();
