@@ -3,6 +3,8 @@
 #[path = "../../../src/offload/abi.rs"]
 mod abi;
 mod arguments;
+#[path = "../../boundary.rs"]
+mod boundary;
 mod compile;
 mod device;
 mod driver;
@@ -11,10 +13,8 @@ mod plan;
 mod state;
 mod weights;
 
-use std::ffi::{CStr, c_char};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use abi::{Status, Text};
+use boundary::optional_text;
 use device::Device;
 use state::State;
 
@@ -24,42 +24,10 @@ struct Failure(Status, String);
 
 type Result<T, E = Failure> = std::result::Result<T, E>;
 
-/// The plugin's entry point.
-#[unsafe(no_mangle)]
-pub extern "C" fn widelane_plugin() -> *const abi::Plugin {
-    static TABLE: abi::Plugin = abi::Plugin {
-        size: size_of::<abi::Plugin>() as u32,
-        abi_version: abi::ABI_VERSION,
-        exact: 1,
-        open,
-        close,
-        check_layer,
-        check_head,
-        load_layers,
-        load_head,
-        unload_head,
-        new_state,
-        free_state,
-        forward,
-        take_usage,
-        weight_bytes_sent,
-    };
-    &TABLE
-}
+boundary::export_table!(exact: true);
 
-/// Turns a failure or a panic into a status and a message.
 fn guarded(text: &mut Text, work: impl FnOnce() -> Result<()>) -> Status {
-    let outcome = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(Failure(abi::FAILED, format!("the plugin panicked: {}", message.unwrap_or("no message"))))
-    });
-    outcome.map_or_else(
-        |Failure(status, message)| {
-            *text = message.as_str().into();
-            status
-        },
-        |()| abi::OK,
-    )
+    boundary::guarded(text, || work().map_err(|Failure(status, message)| (status, message)))
 }
 
 /// Runs `work` with the device's context current on this thread. `text` may be null.
@@ -71,13 +39,6 @@ unsafe fn entered(device: *mut abi::Device, text: *mut Text, work: impl FnOnce(&
     // SAFETY: by the caller's promise.
     let (device, text) = unsafe { (&mut *device.cast::<Device>(), text.as_mut().unwrap_or(&mut unread)) };
     guarded(text, || device.enter().and_then(|()| work(device)))
-}
-
-/// # Safety
-/// `text` must be null or a C string.
-unsafe fn optional_text(text: *const c_char) -> Option<String> {
-    // SAFETY: by the caller's promise.
-    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
 // Each function below relies on what the header promises of its arguments.

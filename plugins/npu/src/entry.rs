@@ -1,58 +1,26 @@
 //! The table that the host calls. `csrc/widelane_plugin.h` says what each pointer holds and for how long; that is the
 //! safety contract of every function here. Calls on a device never overlap, so its states may share pages by `Rc`.
 
-use std::ffi::{CStr, c_char};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::slice;
 
 use crate::abi::{self, Cost, Status, Text};
+use crate::boundary::{self, optional_text};
 use crate::device::Device;
 use crate::head::Head;
 use crate::layers::{Part, State, scaled};
 use crate::{Result, spec};
 
-#[unsafe(no_mangle)]
-extern "C" fn widelane_plugin() -> *const abi::Plugin {
-    static PLUGIN: abi::Plugin = abi::Plugin {
-        size: size_of::<abi::Plugin>() as u32,
-        abi_version: abi::ABI_VERSION,
-        exact: 0,
-        open,
-        close,
-        check_layer,
-        check_head,
-        load_layers,
-        load_head,
-        unload_head,
-        new_state,
-        free_state,
-        forward,
-        take_usage,
-        weight_bytes_sent,
-    };
-    &PLUGIN
-}
+boundary::export_table!(exact: false);
 
-/// Turns an error into `failure` and its message, and keeps a panic from crossing the boundary.
+/// Gives an error the status `failure`.
 unsafe fn guarded(message: *mut Text, failure: Status, body: impl FnOnce() -> Result<()>) -> Status {
-    let (status, text) = match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => return abi::OK,
-        Ok(Err(text)) => (failure, text),
-        Err(_) => (abi::FAILED, "the NPU plugin has a bug; report it, and use --offload none".to_owned()),
-    };
     // SAFETY: the host gives a place for the message.
-    unsafe { message.write(text.as_str().into()) };
-    status
+    boundary::guarded(unsafe { &mut *message }, || body().map_err(|text| (failure, text)))
 }
 
 unsafe fn own<'a>(device: *mut abi::Device) -> &'a mut Device {
     // SAFETY: `open` made it, and no other call is using it.
     unsafe { &mut *device.cast() }
-}
-
-unsafe fn optional_text(text: *const c_char) -> Option<String> {
-    // SAFETY: it is null or a C string.
-    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
 }
 
 unsafe extern "C" fn open(

@@ -5,6 +5,8 @@
 #[path = "../../../src/offload/abi.rs"]
 mod abi;
 mod attention;
+#[path = "../../boundary.rs"]
+mod boundary;
 mod compiler;
 mod device;
 mod entry;
