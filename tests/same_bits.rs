@@ -77,6 +77,15 @@ fn checkpoints_and_cuts_continue_as_if_nothing_had_followed() {
 }
 
 #[test]
+fn the_files_alignment_changes_nothing() {
+    let logits = |path: &std::path::Path| logit_bits(&load(path, |_| ()).unwrap(), &ids(5));
+    for alignment in [16_u32, 64] {
+        let file = common::altered(EVERY_TYPE, |parts| parts.metadata.insert("general.alignment", alignment));
+        assert_eq!(logits(&file), logits(&fixture(EVERY_TYPE)));
+    }
+}
+
+#[test]
 fn weights_that_do_not_fit_in_memory_run_from_the_file() {
     let roomy = load(&fixture(EVERY_TYPE), |options| options.context = Some(64)).unwrap();
     let need = widelane::report::MemoryNeed::of(roomy.file(), roomy.options()).unwrap();

@@ -147,12 +147,33 @@ fn failures_give_their_cause() {
         ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "limit of 20000000 steps"),
         ("{% for a in range(9999) %}{{ 'x' * 9999 }}{% endfor %}", "limit of 8 MiB"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
-        ("{% set a = namespace() %}{% set a.b = a %}{{ a }}", "too deeply nested"),
+        ("{# {% set a.b = ' #}{% set a.b = a %}{# ' %} #}", "unfinished assignment"),
     ] {
         let message = encode(template, &[Message::user("Hi")], &ChatOptions::default()).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
     }
     assert!(render(TURNS, &[], &ChatOptions::default()).unwrap_err().to_string().contains("is empty"));
+}
+
+#[test]
+fn values_that_grow_without_end_are_refused() {
+    for (start, step, expected) in [
+        ("'x'", "ns.x ~ ns.x", "limit of 20000000 steps"),
+        ("[1]", "ns.x + ns.x", "limit of 20000000 steps"),
+        ("[1]", "[ns.x, ns.x]", "limit of 20000000 steps"),
+        ("[1]", "[ns.x]", "deeply nested"),
+        ("1", "{'%}': ns.x}", "deeply nested"),
+        ("1", "ns", "deeply nested"),
+    ] {
+        let body = format!("{{% for _ in range(9999) %}}{{%- set ns.x = {step} -%}}{{% endfor %}}{{{{ ns ~ '' }}}}");
+        let template = format!("{{% set ns = namespace(x={start}) %}}{body}");
+        let message = render(&template, &[Message::user("Hi")], &ChatOptions::default()).unwrap_err().to_string();
+        assert!(message.contains(expected), "{step}: {message}");
+    }
+    let kept =
+        "{% set ns = namespace(x=[]) %}{% for m in messages %}{% set ns.x, n = ns.x + [m], 1 %}{% endfor %}{{ ns.x }}";
+    let rendered = render(kept, &[Message::user("Hi")], &ChatOptions::default()).unwrap();
+    assert_eq!(rendered, "[{'role': 'user', 'content': 'Hi'}]");
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Tokenizers on small made-up vocabularies, against a slow reference that follows the published definitions.
 
+use fancy_regex::Regex;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use tokenizers::utils::SysRegex;
 use widelane::Error;
 use widelane::gguf::Metadata;
 use widelane::text::{MAX_PROMPT_BYTES, Tokenizer, prompt_from_bytes};
@@ -103,7 +103,7 @@ impl Made {
     }
 
     /// The models' own patterns, look-ahead included, for a backtracking engine. Each cuts the words of the one before.
-    fn patterns(&self) -> Vec<SysRegex> {
+    fn patterns(&self) -> Vec<Regex> {
         let gpt2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
         let contractions = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
         let (lead, spaces) = (r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+");
@@ -123,15 +123,15 @@ impl Made {
             "gemma4" => vec![r"[^\n]+|\n+".into()],
             _ => Vec::new(),
         };
-        patterns.iter().map(|pattern| SysRegex::new(pattern).unwrap()).collect()
+        patterns.iter().map(|pattern| Regex::new(pattern).unwrap()).collect()
     }
 
-    fn reference(&self, patterns: &[SysRegex], text: &str) -> Vec<u32> {
+    fn reference(&self, patterns: &[Regex], text: &str) -> Vec<u32> {
         let text = if self.name == "llama" && !text.is_empty() { format!(" {text}") } else { text.into() };
         let mut words = vec![&text[..]];
         for pattern in patterns {
             words =
-                words.iter().flat_map(|word| pattern.find_iter(word).map(|(start, end)| &word[start..end])).collect();
+                words.iter().flat_map(|word| pattern.find_iter(word).map(|found| found.unwrap().as_str())).collect();
         }
         words.into_iter().flat_map(|word| self.merge(word)).collect()
     }

@@ -1,13 +1,12 @@
 //! One open file and its read-only memory map.
 
 use std::fs::File;
-use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 
-use crate::{Error, Result};
+use crate::{Error, Result, os};
 
 #[derive(Debug)]
 pub(super) struct Mapping {
@@ -37,37 +36,13 @@ impl Mapping {
 
     /// Drops the pages of `range` from the resident set. They are read again if they are touched.
     pub fn release(&self, range: Range<usize>) {
-        if range.is_empty() || range.end > self.map.len() {
-            return;
-        }
-        #[cfg(unix)]
-        {
-            let advice = memmap2::UncheckedAdvice::DontNeed;
-            // SAFETY: the range is within a read-only map of a file, so a dropped page comes back with the same bytes.
-            // A refusal only leaves the pages resident.
-            let _ = unsafe { self.map.unchecked_advise_range(advice, range.start, range.len()) };
+        if !range.is_empty() && range.end <= self.map.len() {
+            // SAFETY: the range is within the map, which is of a file.
+            unsafe { os::release_pages(&self.map, range) };
         }
     }
 
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        read_exact_at(&self.file, offset as u64, out).map_err(Error::io("read", &self.path))
+        os::read_exact_at(&self.file, offset as u64, out).map_err(Error::io("read", &self.path))
     }
-}
-
-/// Fills `out` from `offset`. Several threads may read one file at once.
-#[cfg(unix)]
-pub(crate) fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
-}
-
-#[cfg(windows)]
-pub(crate) fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    let mut done = 0;
-    while done < out.len() {
-        match std::os::windows::fs::FileExt::seek_read(file, &mut out[done..], offset + done as u64)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            count => done += count,
-        }
-    }
-    Ok(())
 }

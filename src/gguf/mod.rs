@@ -14,7 +14,6 @@ mod value;
 mod writer;
 
 pub use file::Gguf;
-pub(crate) use mapping::read_exact_at;
 pub use metadata::Metadata;
 pub use tensor::{Tensor, TensorInfo};
 pub use tensor_type::TensorType;

@@ -15,15 +15,11 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
+use super::FileType;
 use super::checkpoint::Checkpoint;
-use super::{FileType, env_var};
 use crate::gguf::Gguf;
+use crate::os::cache_dir;
 use crate::{Error, Result};
-
-/// Where models and tuning results are kept: `$WIDELANE_CACHE`, or `widelane` in the user's cache folder.
-pub fn cache_dir() -> Option<PathBuf> {
-    env_var("WIDELANE_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("widelane")))
-}
 
 pub(super) struct Cache {
     pub root: PathBuf,

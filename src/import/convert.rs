@@ -96,11 +96,11 @@ impl Source {
         let targets = targets.collect();
         if fallbacks > 0 {
             tracing::info!(
-                "{fallbacks} tensors take more bits than {file_type} gives, as its blocks do not fit their rows"
+                "the blocks of {file_type} do not fit the rows of {fallbacks} tensor(s), which take more bits"
             );
         }
         if requantised > 0 {
-            tracing::warn!("{requantised} tensors are quantised a second time; the original weights would lose less");
+            tracing::warn!("{requantised} tensor(s) are quantised a second time; the original weights would lose less");
         }
         targets
     }

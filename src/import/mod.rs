@@ -12,13 +12,13 @@ use std::path::{Path, PathBuf};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::cache::Cache;
-pub use self::cache::cache_dir;
 use self::checkpoint::Checkpoint;
 use self::convert::Source;
 pub use self::file_type::FileType;
 use self::hub::Hub;
 use self::name::ModelName;
 use crate::Result;
+pub use crate::os::cache_dir;
 
 /// The model that is used when none is named.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M";
@@ -53,9 +53,4 @@ fn progress_bar(label: String, total_bytes: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {eta} left");
     let bar = ProgressBar::new(total_bytes).with_style(style.expect("the template is valid"));
     bar.with_message(label).with_finish(ProgressFinish::AndClear)
-}
-
-/// An environment variable that is set and not empty.
-fn env_var(name: &str) -> Option<std::ffi::OsString> {
-    std::env::var_os(name).filter(|value| !value.is_empty())
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::architecture::Architecture;
 use crate::cpu::{BLOCK, Dispatch, Floats, Matrix, RowRange};
-use crate::gguf::{FromValue, Gguf, Tensor};
+use crate::gguf::{FromValue, Gguf, Tensor, Value};
 use crate::quant::dequantize;
 use crate::{Error, Result};
 
@@ -89,16 +89,14 @@ impl<'a> Loader<'a> {
     }
 
     /// A key that holds one value, or a list with one for each layer.
-    pub fn for_layer<T: FromValue<'a> + Copy>(&self, key: &str) -> Result<Option<T>>
-    where
-        Vec<T>: FromValue<'a>,
-    {
-        match (self.layer, self.optional::<Vec<T>>(key)) {
-            (Some(layer), Ok(Some(list))) => {
-                list.get(layer).copied().map(Some).ok_or_else(|| self.bad_key(key, "lists too few layers"))
-            }
-            _ => self.optional(key),
-        }
+    pub fn for_layer<T: for<'v> FromValue<'v>>(&self, key: &str) -> Result<Option<T>> {
+        let (Some(layer), Some(Value::Array(list))) = (self.layer, self.file.metadata().get(&self.full_key(key)))
+        else {
+            return self.optional(key);
+        };
+        let item = list.get(layer).ok_or_else(|| self.bad_key(key, "lists too few layers"))?;
+        let wrong_kind = || self.bad_key(key, &format!("must list {} for each layer", T::EXPECTED));
+        T::from_value(&item).map(Some).ok_or_else(wrong_kind)
     }
 
     /// A count or a length. Zero counts as absent.

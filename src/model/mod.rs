@@ -55,7 +55,7 @@ impl Model {
     /// Loads a GGUF file. [`import::resolve`](crate::import::resolve) finds the file for a name on the hub.
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         options.check()?;
-        let mut dispatch = Dispatch::new(options.isa, options.time_kernels, crate::import::cache_dir())?;
+        let mut dispatch = Dispatch::new(options.isa, options.time_kernels, crate::os::cache_dir())?;
         let file = Gguf::open(path.as_ref())?;
         let mut network = Network::describe(&file, &mut dispatch)?;
         let (floats, loops) = dispatch.floats();

@@ -79,7 +79,7 @@ impl DispatchReport {
     /// Runs this host's kernel for every tensor type on a small input.
     pub fn for_host(options: &LoadOptions) -> Result<Self> {
         options.check()?;
-        let mut dispatch = Dispatch::new(options.isa, options.time_kernels, crate::import::cache_dir())?;
+        let mut dispatch = Dispatch::new(options.isa, options.time_kernels, crate::os::cache_dir())?;
         let mut report = Self::empty(&dispatch, options.threads.map_or_else(Threads::detect, Threads::exactly));
         let (_, loops) = dispatch.floats();
         for phase in Phase::ALL {

@@ -76,7 +76,7 @@ impl Device {
     pub fn open(plugin: &Candidate<'_>, name: Option<&str>, width: usize, batch: usize, kv: KvType) -> Result<Self> {
         let name = name.map(CString::new).transpose();
         let name = name.map_err(|_| Error::BadInput("the device's name holds a zero byte".to_owned()))?;
-        let cache = crate::import::cache_dir().map(|root| root.join("plugins").join(plugin.name));
+        let cache = crate::os::cache_dir().map(|root| root.join("plugins").join(plugin.name));
         let cache = cache.and_then(|folder| CString::new(folder.to_str()?).ok());
         let [device, cache_dir] = [&name, &cache].map(|text| text.as_ref().map_or(ptr::null(), |text| text.as_ptr()));
         let kv_type = match kv {

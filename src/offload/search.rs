@@ -130,7 +130,7 @@ fn folders(options: &OffloadOptions) -> Result<Vec<PathBuf>> {
     if let Some(folder) = &options.plugin_dir {
         std::fs::read_dir(folder).map_err(Error::io("read the plugin folder", folder))?;
     }
-    let named = options.plugin_dir.clone().into_iter().chain(std::env::var_os("WIDELANE_PLUGIN_DIR").map(Into::into));
+    let named = options.plugin_dir.clone().into_iter().chain(crate::os::env_var("WIDELANE_PLUGIN_DIR").map(Into::into));
     let mut folders: Vec<PathBuf> = named.filter_map(|folder| std::path::absolute(folder).ok()).collect();
     if let Some(beside) = std::env::current_exe().ok().as_deref().and_then(Path::parent) {
         folders.push(beside.to_owned());

@@ -1,6 +1,18 @@
 //! What is particular to an operating system. Where a system does not tell, the answer is empty.
 
-use memmap2::MmapRaw;
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "others.rs")]
+mod host;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use memmap2::Mmap;
+
+pub use self::host::*;
 
 /// A CPU that this process may run on.
 pub struct LogicalCpu {
@@ -10,94 +22,59 @@ pub struct LogicalCpu {
     pub capacity: usize,
 }
 
-/// Asks for huge pages, which spare the TLB when weights are streamed. Only speed depends on the answer.
-pub fn prefer_huge_pages(map: &MmapRaw) {
-    #[cfg(target_os = "linux")]
-    if let Err(error) = map.advise(memmap2::Advice::HugePage) {
-        tracing::debug!("huge pages are not available: {error}");
-    }
-    #[cfg(not(target_os = "linux"))]
-    let _ = map;
+/// An environment variable that is set and not empty.
+pub fn env_var(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
-/// A file of Linux's `/proc` or `/sys`.
-fn kernel_file(path: &str) -> Option<String> {
-    cfg!(target_os = "linux").then(|| std::fs::read_to_string(path).ok()).flatten()
+/// Where models and tuning results are kept: `$WIDELANE_CACHE`, or `widelane` in the user's cache folder.
+pub fn cache_dir() -> Option<PathBuf> {
+    env_var("WIDELANE_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("widelane")))
 }
 
-/// What follows `key` on the line of `text` that starts with it.
-fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    text.lines().find_map(|line| line.strip_prefix(key)).map(str::trim)
+/// Fills `out` from `offset`. Several threads may read one file at once.
+#[cfg(unix)]
+pub fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
 }
 
-fn leading_number(text: &str) -> Option<u64> {
-    text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
-}
-
-pub fn allowed_cpus() -> Vec<LogicalCpu> {
-    let status = kernel_file("/proc/self/status").unwrap_or_default();
-    let ranges = field(&status, "Cpus_allowed_list:").unwrap_or_default().split(',');
-    let number =
-        |cpu: u64, name: &str| leading_number(&kernel_file(&format!("/sys/devices/system/cpu/cpu{cpu}/{name}"))?);
-    ranges
-        .filter_map(|range| Some(leading_number(range)?..=leading_number(range.rsplit('-').next()?)?))
-        .flatten()
-        .map(|cpu| LogicalCpu {
-            core: number(cpu, "topology/thread_siblings_list").unwrap_or(cpu) as usize,
-            capacity: number(cpu, "cpu_capacity").unwrap_or(1024) as usize,
-        })
-        .collect()
-}
-
-/// Arm's main ID register, which names the core's maker and model.
-#[cfg(not(target_arch = "x86_64"))]
-pub fn cpu_identity() -> Option<String> {
-    kernel_file("/sys/devices/system/cpu/cpu0/regs/identification/midr_el1").map(|text| text.trim().to_owned())
-}
-
-/// Bytes that this process could still take without swapping: the least that the system and its cgroups allow.
-pub fn free_memory() -> Option<u64> {
-    free_memory_from(kernel_file)
-}
-
-fn free_memory_from(read: impl Fn(&str) -> Option<String>) -> Option<u64> {
-    let mut free = leading_number(field(&read("/proc/meminfo")?, "MemAvailable:")?)? * 1024;
-    for line in read("/proc/self/cgroup").unwrap_or_default().lines() {
-        let (root, limit, anonymous, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", path] => ("/sys/fs/cgroup", "memory.max", "anon ", path),
-            [_, "memory", path] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss ", path),
-            _ => continue,
-        };
-        for group in std::path::Path::new(path).ancestors().filter_map(|group| group.to_str()) {
-            let file = |name: &str| read(&format!("{root}{}/{name}", group.trim_end_matches('/')));
-            // The page cache counts towards the limit too, but gives way.
-            let used = file("memory.stat").and_then(|stat| leading_number(field(&stat, anonymous)?)).unwrap_or(0);
-            if let Some(limit) = file(limit).and_then(|text| leading_number(&text)) {
-                free = free.min(limit.saturating_sub(used));
-            }
+#[cfg(windows)]
+pub fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    let mut done = 0;
+    while done < out.len() {
+        match std::os::windows::fs::FileExt::seek_read(file, &mut out[done..], offset + done as u64)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            count => done += count,
         }
     }
-    Some(free)
+    Ok(())
 }
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_tightest_cgroup_limit_counts() {
-        let free = |parent_limit: &'static str| {
-            super::free_memory_from(|path| {
-                let text = match path {
-                    "/proc/meminfo" => "MemTotal: 9000 kB\nMemAvailable:    8000 kB\n",
-                    "/proc/self/cgroup" => "0::/pod/app\n",
-                    "/sys/fs/cgroup/pod/app/memory.max" => "max\n",
-                    "/sys/fs/cgroup/pod/memory.max" => parent_limit,
-                    "/sys/fs/cgroup/pod/memory.stat" => "anon 1000\nfile 4000\n",
-                    _ => return None,
-                };
-                Some(text.to_owned())
-            })
-        };
-        assert_eq!(free("5000\n"), Some(4000));
-        assert_eq!(free("max\n"), Some(8000 * 1024));
-    }
+/// Drops pages from the resident set. Windows has no such request, and trims them itself when memory is short.
+///
+/// # Safety
+/// `range` must be within `map`, which must be of a file, so that a dropped page comes back with the same bytes.
+pub unsafe fn release_pages(map: &Mmap, range: Range<usize>) {
+    #[cfg(unix)]
+    // SAFETY: the caller's promise. A refusal only leaves the pages resident.
+    let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
+    #[cfg(not(unix))]
+    let _ = (map, range);
+}
+
+/// A function that waits for the next request to stop: Ctrl-C, or SIGTERM (on Windows, Ctrl-Break). Needs a runtime.
+pub fn stop_signals() -> io::Result<impl AsyncFnMut()> {
+    #[cfg(unix)]
+    let [mut interrupt, mut terminate] = {
+        use tokio::signal::unix::{SignalKind, signal};
+        [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]
+    };
+    #[cfg(windows)]
+    let (mut interrupt, mut terminate) = (tokio::signal::windows::ctrl_c()?, tokio::signal::windows::ctrl_break()?);
+    Ok(async move || {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
 }

@@ -8,6 +8,7 @@ mod metrics;
 mod reply;
 mod request;
 mod routes;
+mod service;
 mod worker;
 
 use std::net::TcpListener;
@@ -17,7 +18,7 @@ use std::time::Duration;
 use axum::serve::ListenerExt;
 use tokio::sync::{Semaphore, oneshot};
 
-use self::routes::Service;
+use self::service::Service;
 use crate::generate::Engine;
 use crate::report::MemoryNeed;
 use crate::{EngineOptions, Error, Model, Result};
@@ -108,19 +109,7 @@ async fn listen(listener: TcpListener, service: Arc<Service>) -> std::io::Result
     let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|connection| drop(connection.set_nodelay(true)));
     let (close, closed) = oneshot::channel::<()>();
     let server = axum::serve(listener, routes::router(service)).with_graceful_shutdown(async { drop(closed.await) });
-    #[cfg(unix)]
-    let [mut interrupt, mut terminate] = {
-        use tokio::signal::unix::{SignalKind, signal};
-        [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]
-    };
-    #[cfg(windows)]
-    let (mut interrupt, mut terminate) = (tokio::signal::windows::ctrl_c()?, tokio::signal::windows::ctrl_break()?);
-    let mut signal = async || {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    };
+    let mut signal = crate::os::stop_signals()?;
     let stopping = async {
         signal().await;
         tracing::info!("stopping when the answers in progress are done; stop again to cut them off");

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::error::ApiResult;
 use super::request::{Endpoint, Manner};
-use super::routes::{Service, unix_time};
+use super::service::{Service, unix_time};
 use super::worker::Ending;
 use crate::generate::{Logprobs, Piece};
 use crate::text::{ReplyParser, ReplyPart};

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::error::{ApiError, ApiResult};
 use super::fields::Fields;
-use super::routes::Service;
+use super::service::Service;
 use crate::generate::Writer;
 use crate::text::{ChatOptions, Message, ReplyParser};
 use crate::{GenerateOptions, Result};

@@ -4,11 +4,12 @@ use std::error::Error as _;
 use std::time::{SystemTime, UNIX_EPOCH};
 use std::{io, thread};
 
+use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, ErrorKind, Value};
 
 use super::prompt::{MAX_PROMPT_BYTES, too_long};
-use super::python;
+use super::{namespace, python};
 use crate::{Error, Result};
 
 /// The most bytes in a template. Real ones have up to some tens of thousands.
@@ -20,7 +21,8 @@ const LINKS: [&str; 19] =
 const MAX_LINKS: usize = 16_000;
 /// Enough for the longest chain. Only the pages that are touched take memory.
 const STACK_BYTES: usize = 64 << 20;
-/// The most instructions in one rendering.
+/// The work of one rendering. An instruction takes one step, and so do each 64 bytes that are made or read, so this
+/// bounds memory too.
 const FUEL: u64 = 20_000_000;
 
 /// A template's own objection to a conversation, from `raise_exception`.
@@ -46,6 +48,9 @@ pub(super) fn prepare(source: &str) -> Result<String> {
             source = source.replace(&format!("{open}{label}"), &format!("{open}{neutral}"));
         }
     }
+    if !namespace::can_guard(&source) {
+        return Err(unusable("has an unfinished assignment to a namespace".into()));
+    }
     on_large_stack(|| match environment().template_from_str(&source) {
         Ok(_) => Ok(()),
         Err(error) => Err(unusable(format!("cannot be read: {error}"))),
@@ -55,9 +60,9 @@ pub(super) fn prepare(source: &str) -> Result<String> {
 
 pub(super) fn render(source: &str, variables: Value) -> Result<String> {
     on_large_stack(|| {
-        let environment = environment();
+        let (environment, source) = (environment(), namespace::guard(source));
         let mut output = BoundedOutput(Vec::new());
-        let template = environment.template_from_str(source).map_err(explain)?;
+        let template = environment.template_from_str(&source).map_err(explain)?;
         template.render_captured_to(variables, &mut output).map_err(explain)?;
         Ok(String::from_utf8(output.0).expect("a template writes whole strings"))
     })
@@ -89,13 +94,13 @@ fn explain(error: minijinja::Error) -> Error {
 
 fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
-    environment.set_trim_blocks(true);
-    environment.set_lstrip_blocks(true);
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().expect("constants"));
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.set_formatter(|output, _, value| Ok(output.write_str(&python::str(value)?)?));
     environment.add_filter("string", |value: &Value| python::str(value));
     environment.add_filter("tojson", python::to_json);
+    environment.add_filter(namespace::FILTER, namespace::plain_copy);
     environment.add_test("iterable", is_collection);
     environment.add_test("sequence", is_collection);
     environment.add_function("raise_exception", |message: String| -> Result<Value, minijinja::Error> {

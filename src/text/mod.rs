@@ -5,6 +5,7 @@ mod calls;
 mod jinja;
 mod merge;
 mod message;
+mod namespace;
 mod prompt;
 mod python;
 mod reply;

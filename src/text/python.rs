@@ -6,7 +6,7 @@ use minijinja::{Error, ErrorKind, Value};
 use super::MAX_PROMPT_BYTES;
 
 /// The deepest nesting that is printed, which is also the deepest that `serde_json` reads.
-const MAX_DEPTH: usize = 128;
+pub(super) const MAX_DEPTH: usize = 128;
 const MAX_INDENT: usize = 16;
 
 /// `str(value)`, as `{{ value }}` prints it.

@@ -1,6 +1,6 @@
 //! Pre-tokenization: cutting text into the words that merges may not cross.
 
-use tokenizers::utils::SysRegex as Regex;
+use regex::Regex;
 
 pub(super) enum Split {
     /// The whole text is one word.
@@ -71,7 +71,7 @@ impl Words {
 
     fn for_each(&self, mut text: &str, visit: &mut impl FnMut(&str)) {
         while !text.is_empty() {
-            let (_, mut end) = self.regex.find_iter(text).next().expect("each pattern matches any character");
+            let mut end = self.regex.find(text).expect("each pattern matches any character").end();
             if end < text.len()
                 && let Some((last_start, last)) = text[..end].char_indices().next_back()
                 && last_start > 0

@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use minijinja::value::Serde;
 use minijinja::{Value, context};
 
 use super::added::AddedTokens;
@@ -118,8 +119,8 @@ impl ChatTemplate {
             tracing::warn!("the model's chat template has no switch for thinking, so that setting has no effect");
         }
         let variables = context! {
-            messages => messages.iter().map(Message::for_template).collect::<Vec<_>>(),
-            tools => Some(&options.tools).filter(|tools| !tools.is_empty()),
+            messages => Serde(messages.iter().map(Message::for_template).collect::<Vec<_>>()),
+            tools => Serde(Some(&options.tools).filter(|tools| !tools.is_empty())),
             add_generation_prompt => options.add_generation_prompt,
             enable_thinking => options.thinking.map_or(Value::UNDEFINED, Value::from),
             bos_token => rewrite(&self.bos_token),

@@ -10,8 +10,9 @@ use safetensors::Dtype;
 use serde::Deserialize;
 
 use super::{CONFIG, Checkpoint, LFS_POINTER, LFS_REMEDY, MAX_TEXT_BYTES, unsupported};
-use crate::gguf::{TensorInfo, TensorType, read_exact_at};
+use crate::gguf::{TensorInfo, TensorType};
 use crate::import::convert::SourceTensor;
+use crate::os::read_exact_at;
 use crate::{Error, Result};
 
 pub(super) const INDEX: &str = "model.safetensors.index.json";

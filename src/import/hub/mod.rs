@@ -16,8 +16,9 @@ use self::shared_cache::SharedCache;
 use super::cache::{Cache, Entry};
 use super::checkpoint::{CONFIG, Checkpoint, describes_model, holds_weights};
 use super::convert::Source;
-use super::{FileType, env_var, progress_bar};
+use super::{FileType, progress_bar};
 use crate::gguf::Gguf;
+use crate::os::env_var;
 use crate::{Error, Result};
 
 /// Where a repository's only GGUF model is cached, when it was asked for with no tag.

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::RepoFile;
-use crate::import::env_var;
+use crate::os::env_var;
 
 pub(super) struct SharedCache {
     pub root: PathBuf,

@@ -1,0 +1,27 @@
+//! The host's CPUs and memory on macOS, Windows and other systems than Linux.
+
+use memmap2::MmapRaw;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use super::LogicalCpu;
+
+/// macOS has no such request, and Windows grants one only with a privilege that users lack.
+pub fn prefer_huge_pages(_: &MmapRaw) {}
+
+/// One for each physical core, all taken to be as fast.
+pub fn allowed_cpus() -> Vec<LogicalCpu> {
+    (0..System::physical_core_count().unwrap_or(0)).map(|core| LogicalCpu { core, capacity: 1024 }).collect()
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn cpu_identity() -> Option<String> {
+    let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(sysinfo::CpuRefreshKind::nothing()));
+    system.ok()?.cpus().first().map(|cpu| cpu.brand().to_owned())
+}
+
+/// Bytes that this process could still take without swapping.
+pub fn free_memory() -> Option<u64> {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+    Some(system.ok()?.available_memory()).filter(|&bytes| bytes > 0)
+}
