@@ -95,6 +95,19 @@ fn invalid_steps_change_nothing() {
 }
 
 #[test]
+fn weights_that_do_not_fit_are_warned_of_with_a_context_that_would_let_them() {
+    let log = |flags: &str| {
+        let words = format!("run --raw -p x -n 1 --offload none --memory 72 {flags} -m");
+        let output = common::widelane().args(words.split_whitespace()).arg(fixture(EVERY_TYPE)).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let warning = log("-c 4096");
+    let fitting = warning.split("--context ").nth(1).and_then(|rest| rest.split(',').next()).expect(&warning);
+    assert!(!log(&format!("-c {fitting}")).contains("warning"));
+}
+
+#[test]
 fn a_context_that_cannot_fit_is_refused_with_one_that_can() {
     let within = |context| {
         load(&fixture(LLAMA), |options| (options.context, options.memory_limit) = (Some(context), Some(100_000_000)))

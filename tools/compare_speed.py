@@ -1,14 +1,13 @@
 """Time widelane against any llama-bench programs, by alternating runs, and write a table and a chart.
 
     python3 tools/compare_speed.py MODEL.gguf... --results results.json --table table.md --chart chart.svg \\
-        --peer llama.cpp PATH/llama-bench "--no-warmup --repack 0" "--no-warmup --repack 1" \\
-        --peer ik_llama.cpp PATH/llama-bench "-w 0" "-w 0 -rtr 1 -thp 1"
+        --peer llama.cpp PATH/llama-bench "--repack 0" "--repack 1" \\
+        --peer ik_llama.cpp PATH/llama-bench "" "-rtr 1 -thp 1"
 
 Each round runs widelane and then each of each peer's settings once. After --drop-after rounds, a setting leaves a
 phase in which it was more than 15% behind the same peer's best. A figure is a median over the rounds; a ratio is the
-median of each round's ratio to the best setting of the best peer.
-Results are added to --results, and the table and the
-chart (which needs matplotlib) are of all that it holds.
+median of each round's ratio to the best setting of the best peer. Results are added to --results, and the table
+and the chart (which needs matplotlib) are of all that it holds.
 """
 
 import argparse

@@ -98,9 +98,13 @@ pub fn budget(network: &Network, options: &LoadOptions, free: Option<u64>) -> Re
         )));
     };
     if for_weights < least.weights {
+        let or_context = match longest_within(free.saturating_sub(least.weights)) {
+            0 => String::new(),
+            context => format!(", or --context {context},"),
+        };
         tracing::warn!(
             "this model needs {} MB and {} MB of memory is free, so weights will be read from the file as they are \
-             used, which is slow; a file under {} MB would run at full speed",
+             used, which is slow; a file under {} MB{or_context} would run at full speed",
             megabytes(least.total()),
             megabytes(free),
             for_weights / 1_000_000
