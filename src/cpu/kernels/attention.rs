@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::ahead::{Ahead, STREAMS};
-use super::float_matmul::{Element, F16, I8, Product};
+use super::float_matmul::{Element, F16, I8, Product, UNROLLED};
 use super::lanes::{Lanes, PARTIAL_SUMS, fold_partial_sums};
 use super::math::{exp_below_ceiling, exps_below_ceiling};
 use crate::cpu::isa::Isa;
@@ -93,7 +93,7 @@ fn attend<L: Lanes, E: Element>(lanes: L, job: &BlockJob<'_>, scores: &mut Score
         let offset = panel * KV_BLOCK * PANEL_ROWS * E::BYTES;
         let product = Product {
             panel: values.wrapping_add(offset),
-            depth: seen.next_multiple_of(4),
+            depth: seen.next_multiple_of(UNROLLED),
             inputs: scores.0.as_ptr().cast(),
             input_stride: KV_BLOCK,
             out: out.values.as_mut_ptr().wrapping_add(panel * PANEL_ROWS),

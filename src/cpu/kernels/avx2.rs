@@ -5,9 +5,9 @@ use std::arch::x86_64::*;
 
 use super::dot::{Cut, Dot, QuadDot, Weights, cut};
 use super::formats::{Format, Rows};
-use super::integer_matmul::{gemm, matvec};
+use super::integer_matmul::{Staging, gemm, matvec};
 use super::lanes::{Lanes, forget_memory};
-use super::{KernelSet, TableRows};
+use super::{KernelSet, PanelJob, PanelRow, TableRows};
 use crate::cpu::activations::Group;
 use crate::cpu::isa::Isa;
 
@@ -17,7 +17,8 @@ pub static VNNI_KERNELS: KernelSet =
     KernelSet { isa: Isa::AvxVnni, matmuls: &[AVXVNNI_MATVEC, AVXVNNI_GEMM], loops: None };
 
 const AVX2_MATVEC: TableRows = integer_rows! { #[target_feature(enable = "avx2,fma,f16c")] Decode, matvec, Maddubs, 4 };
-const AVX2_GEMM: TableRows = integer_rows! { #[target_feature(enable = "avx2,fma,f16c")] Prefill, gemm, Maddubs, 2 };
+const AVX2_GEMM: TableRows =
+    integer_rows! { #[target_feature(enable = "avx2,fma,f16c")] Prefill, narrow_gemm, Maddubs, 2 };
 const AVX2_FLOAT: TableRows = float_rows! { #[target_feature(enable = "avx2,fma,f16c")] Avx2 };
 const LOOPS: super::Loops = float_loops! { #[target_feature(enable = "avx2,fma,f16c")] Avx2 };
 const AVXVNNI_MATVEC: TableRows =
@@ -111,6 +112,21 @@ fn pinned(mut value: __m256i) -> __m256i {
 /// as they provably fit; then one `vpmaddwd` widens them and applies the integer scale.
 #[derive(Clone, Copy)]
 struct Maddubs(());
+
+/// [`gemm`], under its contract. Two planes of nibbles go fastest in tiles of the whole panel by two tokens.
+#[inline(always)]
+unsafe fn narrow_gemm<F: Format, D: Dot, const R: usize>(
+    dot: D,
+    job: &PanelJob,
+    out: *mut PanelRow,
+    staging: &mut Staging,
+) {
+    if const { matches!(cut::<F>(), Cut::Nibbles) } {
+        gemm::<F, D, 4>(dot, job, out, staging)
+    } else {
+        gemm::<F, D, R>(dot, job, out, staging)
+    }
+}
 
 const fn nibble_table(table: Option<[u8; 16]>, shift: u8) -> [u8; 16] {
     let Some(mut table) = table else { return [0; 16] };

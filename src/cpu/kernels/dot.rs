@@ -68,7 +68,11 @@ pub const fn cut<F: Format>() -> Cut {
 }
 
 pub const fn tile_tokens<D: Dot, F: Format>() -> usize {
-    D::TILE_TOKENS[(F::HALVES || D::NARROW_SUMS && !matches!(cut::<F>(), Cut::Whole)) as usize]
+    match cut::<F>() {
+        Cut::Nibbles if D::NARROW_SUMS => 2,
+        Cut::Halves if D::NARROW_SUMS => D::TILE_TOKENS[1],
+        _ => D::TILE_TOKENS[F::HALVES as usize],
+    }
 }
 
 /// Registers of codes for one block of one register of rows.

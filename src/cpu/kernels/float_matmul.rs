@@ -8,7 +8,7 @@ use super::{PanelJob, PanelRow};
 use crate::cpu::layout::{GROUP, PANEL_ROWS};
 
 /// Steps of depth in one turn of a tile's loop.
-const UNROLLED: usize = 4;
+pub const UNROLLED: usize = 4;
 /// From this many tokens on there are enough tiles for each to prefetch one stream, which costs fewer instructions.
 const MANY_TOKENS: usize = 32;
 
@@ -42,7 +42,7 @@ element!(I8, 1, |lanes, at| lanes.convert(lanes.read_i8(at)));
 #[derive(Clone, Copy)]
 pub struct Product {
     pub panel: *const u8,
-    /// A multiple of 4.
+    /// A multiple of [`UNROLLED`].
     pub depth: usize,
     pub inputs: *const f32,
     pub input_stride: usize,
