@@ -86,8 +86,8 @@ pub fn budget(network: &Network, options: &LoadOptions, free: Option<u64>) -> Re
         fits
     };
     let least = need(network, options, options.context.unwrap_or(most.min(LEAST_DEFAULT_CONTEXT)));
+    let beside_weights = longest_within(free.saturating_sub(least.weights));
     let Some(for_weights) = free.checked_sub(least.working + least.state) else {
-        let beside_weights = longest_within(free.saturating_sub(least.weights));
         let remedy = match if beside_weights > 0 { beside_weights } else { longest_within(free) } {
             0 => "free some memory".to_owned(),
             context => format!("--context {context} would fit, and --kv q8 nearly halves the cache"),
@@ -98,7 +98,7 @@ pub fn budget(network: &Network, options: &LoadOptions, free: Option<u64>) -> Re
         )));
     };
     if for_weights < least.weights {
-        let or_context = match longest_within(free.saturating_sub(least.weights)) {
+        let or_context = match beside_weights {
             0 => String::new(),
             context => format!(", or --context {context},"),
         };
@@ -112,7 +112,7 @@ pub fn budget(network: &Network, options: &LoadOptions, free: Option<u64>) -> Re
         // The rest is left to the page cache, through which the other weights pass.
         return Ok(Budget { context: least.context, for_weights: for_weights / 4 * 3 });
     }
-    Ok(Budget { context: longest_within(free - least.weights), for_weights })
+    Ok(Budget { context: beside_weights, for_weights })
 }
 
 fn megabytes(bytes: u64) -> u64 {
