@@ -49,7 +49,10 @@ def gemm_kernels(objdump: str, binary: str) -> dict[tuple[str, str], list[Instru
 
 
 def inner_loop(code: list[Instruction], multiply: re.Pattern[str]) -> list[str]:
-    """The body of the widest tile: of the runs of code between branches that end a loop, that with most multiplies."""
+    """The body of the widest tile: of the runs of code between branches that end a loop, that with most multiplies.
+
+    Of equals it takes the shortest, which reads staged weights and so unpacks none.
+    """
     runs: list[list[str]] = [[]]
     targets = {int(branch[2], 16) for branch in (BRANCH.match(text) for _, text in code) if branch}
     for address, text in code:
@@ -59,7 +62,7 @@ def inner_loop(code: list[Instruction], multiply: re.Pattern[str]) -> list[str]:
             runs.append([])
         elif not text.startswith(("nop", "data16")):
             runs[-1].append(re.sub(r"\s+<.*", "", text))
-    return max(runs, key=lambda run: sum(bool(multiply.search(text)) for text in run))
+    return max(runs, key=lambda run: (sum(bool(multiply.search(text)) for text in run), -len(run)))
 
 
 def model(mca: str, triple: str, cpu: str, body: list[str], field: str) -> float:

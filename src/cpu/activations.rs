@@ -24,8 +24,11 @@ pub struct Group {
     pub half_pair_sums: [[[i16; 2]; 2]; GROUP_BLOCKS],
     /// The sums of the codes at 4i and 4i + 1, and at 4i + 2 and 4i + 3: what each 16-bit lane of AVX2 meets.
     pub pair_sums: [[i16; 2]; GROUP_BLOCKS],
-    padding: [u8; 32],
+    /// Minus `BLOCK_OFFSET` times the sum of the codes: what cancels that offset in a weight's codes.
+    pub offset_sums: [i32; GROUP_BLOCKS],
     pub half_scaled_sums: [[f32; 2]; GROUP_BLOCKS],
+    /// The same for each half, and `HALF_OFFSET`.
+    pub half_offset_sums: [[i32; 2]; GROUP_BLOCKS],
 }
 
 /// Which forms the matrices that read an input need.

@@ -15,8 +15,10 @@ use super::timing_cache::TimingCache;
 use crate::gguf::TensorType;
 use crate::{Error, Result};
 
-/// A narrower kernel must take less than this share of a wider one's time to be chosen.
-const TIE: f64 = 0.95;
+/// A narrower GEMM must take less than this share of a wider one's time to be chosen.
+const PREFILL_TIE: f64 = 0.95;
+/// A matvec is timed in cache but will wait for memory, and the prefetches that slow it in one speed it in the other.
+const DECODE_TIE: f64 = 0.6;
 /// Kernels to treat as absent, such as `Q4_K:prefill:avx2,Q6_K:decode:avx2`. It shows what the report would catch.
 const WITHOUT_VARIABLE: &str = "WIDELANE_WITHOUT_KERNELS";
 
@@ -103,7 +105,7 @@ impl Dispatch {
 
     /// Runs the chosen kernel on a small input, and returns what it says of itself.
     pub fn try_out(&mut self, ty: TensorType, phase: Phase) -> Signature {
-        small_trial(ty, phase).switch_to(self.matmul(ty, phase)).call()
+        small_trials(ty, phase)[0].switch_to(self.matmul(ty, phase)).call()
     }
 
     fn entry(&mut self, ty: TensorType, phase: Phase) -> &(MatmulFn, Choice) {
@@ -131,14 +133,17 @@ impl Dispatch {
     fn choose_matmul(&mut self, ty: TensorType, phase: Phase) -> (MatmulFn, Choice) {
         let suited = self.suited((!is_float(ty)).then_some(phase));
         let scalar = find_kernel(ty, phase, Isa::Scalar).expect("every matrix type has a scalar kernel");
-        let mut check = small_trial(ty, phase);
-        let expected = check.run().to_vec();
+        let mut checks = small_trials(ty, phase);
+        let mut results_of = |kernel| -> Vec<Vec<u32>> {
+            checks.iter_mut().map(|check| check.switch_to(kernel).run().to_vec()).collect()
+        };
+        let expected = results_of(scalar);
 
         let (mut candidates, mut faults) = (Vec::new(), Vec::new());
         for &isa in suited.iter().filter(|&&isa| isa != Isa::Scalar && self.allows(isa)) {
             match find_kernel(ty, phase, isa).filter(|_| !self.without.contains(&format!("{ty}:{phase}:{isa}"))) {
                 None => faults.push(format!("the table has no {isa} kernel")),
-                Some(kernel) if check.switch_to(kernel).run() == expected => candidates.push((isa, kernel)),
+                Some(kernel) if results_of(kernel) == expected => candidates.push((isa, kernel)),
                 Some(_) => faults.push(format!("the {isa} kernel failed its check against scalar")),
             }
         }
@@ -149,7 +154,8 @@ impl Dispatch {
             }
             _ => Vec::new(),
         };
-        let (isa, kernel) = candidates.get(widest_of_the_fastest(&timings)).copied().unwrap_or((Isa::Scalar, scalar));
+        let (isa, kernel) =
+            candidates.get(widest_of_the_fastest(phase, &timings)).copied().unwrap_or((Isa::Scalar, scalar));
         (kernel, self.explain(&format!("{ty} {phase}"), isa, suited[0], &faults, timings))
     }
 
@@ -193,22 +199,26 @@ impl Dispatch {
     }
 }
 
-fn small_trial(ty: TensorType, phase: Phase) -> KernelTrial {
-    // 11 tokens go through a full tile and a partial one of every kernel.
-    let tokens = if phase == Phase::Decode { 1 } else { 11 };
-    KernelTrial::new(ty, Isa::Scalar, tokens, 1).expect("every matrix type has a scalar kernel")
+fn trial(ty: TensorType, tokens: usize, groups: usize) -> KernelTrial {
+    KernelTrial::new(ty, Isa::Scalar, tokens, groups).expect("every matrix type has a scalar kernel")
+}
+
+fn small_trials(ty: TensorType, phase: Phase) -> Vec<KernelTrial> {
+    // Each tile that takes weights packed; then full and partial tiles that take them staged.
+    let batches: &[usize] = if phase == Phase::Decode { &[1] } else { &[2, 3, 4, 19] };
+    batches.iter().map(|&tokens| trial(ty, tokens, 1)).collect()
 }
 
 /// The index of the first timing, the widest being first, that ties with the best.
-fn widest_of_the_fastest(timings: &[Timing]) -> usize {
+fn widest_of_the_fastest(phase: Phase, timings: &[Timing]) -> usize {
+    let tie = if phase == Phase::Decode { DECODE_TIE } else { PREFILL_TIE };
     let best = timings.iter().map(|timing| timing.gmacs).fold(0.0, f64::max);
-    timings.iter().position(|timing| timing.gmacs >= TIE * best).unwrap_or(0)
+    timings.iter().position(|timing| timing.gmacs >= tie * best).unwrap_or(0)
 }
 
 /// Alternates the candidates for about 1 ms each, and keeps each one's best run.
 fn time(ty: TensorType, phase: Phase, candidates: &[(Isa, MatmulFn)]) -> Vec<Timing> {
-    let (tokens, groups) = if phase == Phase::Decode { (1, 8) } else { (24, 2) };
-    let mut trial = KernelTrial::new(ty, Isa::Scalar, tokens, groups).expect("every matrix type has a scalar kernel");
+    let mut trial = trial(ty, if phase == Phase::Decode { 1 } else { 24 }, 2);
     let mut best = vec![Duration::MAX; candidates.len()];
     for _ in 0..4 {
         for (best, &(_, kernel)) in best.iter_mut().zip(candidates) {
@@ -230,10 +240,13 @@ mod tests {
 
     #[test]
     fn the_widest_wins_a_tie_and_loses_a_clear_defeat() {
-        let pick = |rates: [f64; 3]| widest_of_the_fastest(&rates.map(|gmacs| Timing { isa: Isa::Scalar, gmacs }));
+        let timings = |rates: [f64; 3]| rates.map(|gmacs| Timing { isa: Isa::Scalar, gmacs });
+        let pick = |rates| widest_of_the_fastest(Phase::Prefill, &timings(rates));
         assert_eq!(pick([100.0, 103.0, 60.0]), 0);
         assert_eq!(pick([100.0, 120.0, 122.0]), 1);
         assert_eq!(pick([100.0, 90.0, 122.0]), 2);
+        assert_eq!(widest_of_the_fastest(Phase::Decode, &timings([100.0, 120.0, 122.0])), 0);
+        assert_eq!(widest_of_the_fastest(Phase::Decode, &timings([50.0, 120.0, 122.0])), 1);
     }
 
     #[test]

@@ -21,6 +21,9 @@ pub const GROUP_BLOCKS: usize = GROUP / BLOCK;
 /// Positions whose attention is worked out before it is merged.
 pub const KV_BLOCK: usize = 64;
 pub const CACHE_LINE: usize = 64;
+/// The largest offsets that weights' codes carry: in types that scale whole blocks, and in those that scale halves.
+pub const BLOCK_OFFSET: i32 = 128;
+pub const HALF_OFFSET: i32 = 32;
 
 /// The types that have matrix kernels.
 pub const MATRIX_TYPES: [TensorType; 18] =

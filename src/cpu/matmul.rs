@@ -2,7 +2,6 @@
 
 use super::activations::{Activations, Forms};
 use super::buffer::{Buffer, SharedPtr};
-use super::deal::Deal;
 use super::engine::Engine;
 use super::kernels::{Activation, prefetch};
 use super::layout::PANEL_ROWS;
@@ -41,8 +40,7 @@ impl Engine {
             Some((matrix, SharedPtr::new(out.as_mut_ptr())))
         });
         let share = self.share(input, products.iter().flatten().map(|(matrix, _)| matrix.panels()).sum());
-        let products =
-            products.map(|product| product.map(|(matrix, out)| (matrix, out, Deal::new(matrix.panels(), share))));
+        let products = products.map(|product| product.map(|(matrix, out)| (matrix, out, matrix.deal(input, share))));
         let items: usize = products.iter().flatten().map(|(.., deal)| deal.items()).sum();
         self.pool.run(input.segments().len() * items, &|item, scratch| {
             let (segment, mut item) = (input.segments()[item / items], item % items);
@@ -89,7 +87,7 @@ impl Engine {
         self.count_product(input, gate);
         self.count_product(input, up);
         out.reset_like(input, gate.rows(), forms);
-        let (floats, deal) = (self.floats, Deal::new(gate.panels(), self.share(input, gate.panels())));
+        let (floats, deal) = (self.floats, gate.deal(input, self.share(input, gate.panels())));
         let writer = out.writer(floats);
         self.pool.run(input.segments().len() * deal.items(), &|item, scratch| {
             let (segment, panels) = (input.segments()[item / deal.items()], deal.panels(item % deal.items()));
@@ -106,9 +104,9 @@ impl Engine {
         });
     }
 
-    /// The `share` of a [`Deal`], where each segment meets `panels`. Only a matvec reads several panels at once.
+    /// The panels that fall to one thread, where each segment meets `panels`.
     fn share(&self, input: &Activations, panels: usize) -> usize {
-        if input.tokens() == input.segments().len() { input.tokens() * panels / self.pool.active() } else { 0 }
+        input.segments().len() * panels / self.pool.active()
     }
 
     fn count_product(&mut self, input: &Activations, matrix: &Matrix) {

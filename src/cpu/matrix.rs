@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::activations::{Activations, Forms, Segment};
 use super::buffer::{Arena, SharedPtr};
-use super::deal::Panels;
+use super::deal::{Deal, Panels};
 use super::dispatch::Dispatch;
 use super::engine::{Engine, Scratch, Tally};
-use super::kernels::{MatmulFn, PanelJob, Phase, STREAMS, Signature};
+use super::kernels::{MatmulFn, PanelJob, Phase, STREAMS, Signature, reads_one_stream};
 use super::layout::{BLOCK, CACHE_LINE, PANEL_ROWS, is_float, panel_bytes, row_bytes};
 use super::pack::pack_panel;
 use crate::Result;
@@ -16,6 +16,9 @@ use crate::gguf::Tensor;
 
 /// The file's pages are released after about this much is packed, which bounds what is held twice.
 const RELEASE_BYTES: usize = 4 << 20;
+
+/// Up to this many tokens, a product waits for memory more than for arithmetic.
+const STREAMED_TOKENS: usize = 3;
 
 /// Which rows of each expert of a tensor make the matrix. A fused tensor holds several matrices.
 pub type RowRange = Range<usize>;
@@ -26,6 +29,8 @@ pub struct Matrix {
     /// The arena and the offset of the first panel. With none, each panel is packed from the file at each use.
     packed: Option<(Arc<Arena>, usize)>,
     kernels: [MatmulFn; 2],
+    /// For each phase, whether its kernel gains from reading several panels at once.
+    several_streams: [bool; 2],
     calls: [Tally; 2],
 }
 
@@ -33,7 +38,8 @@ impl Matrix {
     /// `tensor` is depth × rows × experts, of one of [`MATRIX_TYPES`](super::MATRIX_TYPES).
     pub fn new(tensor: Tensor, rows: RowRange, dispatch: &mut Dispatch) -> Self {
         let kernels = Phase::ALL.map(|phase| dispatch.matmul(tensor.ty(), phase));
-        let matrix = Self { tensor, rows, packed: None, kernels, calls: Default::default() };
+        let several_streams = Phase::ALL.map(|phase| !reads_one_stream(dispatch.choice(tensor.ty(), phase).isa));
+        let matrix = Self { tensor, rows, packed: None, kernels, several_streams, calls: Default::default() };
         assert!(matrix.depth().is_multiple_of(BLOCK) && !matrix.rows.is_empty() && matrix.rows.end <= matrix.dim(1));
         matrix
     }
@@ -61,6 +67,14 @@ impl Matrix {
 
     pub(super) fn panels(&self) -> usize {
         self.rows().div_ceil(PANEL_ROWS)
+    }
+
+    /// How the panels are dealt for `input`, in a loop where each thread has `share` panels.
+    pub(super) fn deal(&self, input: &Activations, share: usize) -> Deal {
+        let streams = |segment: &Segment| {
+            segment.tokens <= STREAMED_TOKENS && self.several_streams[Phase::of_batch(segment.tokens) as usize]
+        };
+        Deal::new(self.panels(), if input.segments().iter().all(streams) { share } else { 0 })
     }
 
     pub(super) fn panel_bytes(&self) -> usize {
@@ -127,7 +141,7 @@ impl Matrix {
     ) {
         let has_form = if is_float(self.tensor.ty()) { input.forms().floats } else { input.forms().codes };
         assert!(has_form && input.width() == self.depth() && segment.expert < self.experts());
-        assert!(panels.count == 1 || (panels.count, segment.tokens) == (STREAMS, 1));
+        assert!(panels.count == 1 || panels.count == STREAMS);
         assert!(panels.iter().all(|panel| panel < self.panels()));
         let bytes = self.panel_bytes();
         let (first, panel_stride) = match &self.packed {

@@ -10,7 +10,7 @@ use super::floats::Floats;
 use super::isa::Isa;
 use super::kernels::attention::{BlockJob, Partials};
 use super::kernels::delta::{ConvolutionJob, RuleJob, STRIP};
-use super::kernels::{Activation, MatmulFn, Pairing, Phase, STREAMS, Signature, TABLE};
+use super::kernels::{Activation, MatmulFn, Pairing, PanelJob, Phase, STREAMS, Signature, TABLE};
 use super::layout::{
     GROUP, HeadLayout, KvType, MATRIX_TYPES, PANEL_ROWS, panel_bytes, row_bytes, stored_type, word_bytes,
 };
@@ -54,10 +54,13 @@ fn quantized(floats: Floats, depth: usize, tokens: usize) -> Activations {
     input
 }
 
-/// One kernel's product of a random panel and random tokens, all in cache. For `benches/` and the start-up checks.
+/// One kernel's product of random panels and tokens, all in cache. For `benches/` and the start-up checks.
+///
+/// A matvec takes several panels, as it may in a model.
 #[doc(hidden)]
 pub struct KernelTrial {
-    panel: Buffer<u8>,
+    packed: Buffer<u8>,
+    panels: usize,
     input: Activations,
     scratch: Scratch,
     kernel: MatmulFn,
@@ -73,11 +76,14 @@ impl KernelTrial {
         assert!((1..=SEGMENT_TOKENS).contains(&tokens) && groups > 0);
         let kernel = find_kernel(ty, Phase::of_batch(tokens), isa)?;
         let depth = groups * GROUP + if ty.block_len() < GROUP { 96 } else { 0 };
-        let mut panel = Buffer::zeroed(panel_bytes(ty, depth));
-        pack_panel(ty, depth, &random_rows(ty, 1, PANEL_ROWS, depth), &mut panel);
+        let panels = if tokens == 1 { STREAMS } else { 1 };
+        let mut packed = Buffer::zeroed(panels * panel_bytes(ty, depth));
+        for (seed, panel) in (1..).zip(packed.chunks_exact_mut(panel_bytes(ty, depth))) {
+            pack_panel(ty, depth, &random_rows(ty, seed, PANEL_ROWS, depth), panel);
+        }
         // Plain code quantises, so that a check of one kernel does not rest on another.
         let input = quantized(Floats::of(TABLE[0])?, depth, tokens);
-        Some(Self { panel, input, scratch: Scratch::default(), kernel })
+        Some(Self { packed, panels, input, scratch: Scratch::default(), kernel })
     }
 
     /// The same product by another instruction set's kernel.
@@ -88,19 +94,20 @@ impl KernelTrial {
 
     /// The work of one [`run`](Self::run).
     pub fn multiply_adds(&self) -> usize {
-        PANEL_ROWS * self.input.width() * self.input.tokens()
+        self.panels * PANEL_ROWS * self.input.width() * self.input.tokens()
     }
 
     /// Returns the outputs' bits.
     pub fn run(&mut self) -> &[u32] {
         self.call();
-        bytemuck::cast_slice(&self.scratch.tiles[0][..self.input.tokens()])
+        bytemuck::cast_slice(&self.scratch.tiles[0][..self.panels * self.input.tokens()])
     }
 
     pub(super) fn call(&mut self) -> Signature {
-        let job = self.input.job(self.panel.as_ptr(), self.input.segments()[0]);
-        let out = &mut self.scratch.tiles[0][..job.tokens];
-        // SAFETY: kernels come from `find_kernel`, for this type and phase, and `new` sized the panel and the input.
+        let job = self.input.job(self.packed.as_ptr(), self.input.segments()[0]);
+        let job = PanelJob { panels: self.panels, panel_stride: self.packed.len() / self.panels, ..job };
+        let out = &mut self.scratch.tiles[0][..job.panels * job.tokens];
+        // SAFETY: kernels come from `find_kernel`, for this type and phase, and `new` sized the panels and the input.
         unsafe { (self.kernel)(&job, out.as_mut_ptr(), &mut self.scratch.staging) }
     }
 }

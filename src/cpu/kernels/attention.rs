@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::ahead::{Ahead, STREAMS};
+use super::ahead::{Ahead, STREAMS, reads_one_stream};
 use super::float_matmul::{Element, F16, I8, Product, UNROLLED};
 use super::lanes::{Lanes, PARTIAL_SUMS, fold_partial_sums};
 use super::math::{exp_below_ceiling, exps_below_ceiling};
@@ -58,10 +58,14 @@ fn attend<L: Lanes, E: Element>(lanes: L, job: &BlockJob<'_>, scores: &mut Score
     assert!(rows <= TILE_ROWS && seen <= KV_BLOCK && job.block.len() == layout.bytes());
     assert!(job.queries.len() == rows * layout.size && out.values.len() == rows * width);
 
-    // A quarter of each of the next four blocks is fetched: the last of the nearest, and the first of the furthest.
     let [first, second, third, fourth] = job.next_blocks;
     let quarter = |block: *const u8, index: usize| block.wrapping_add(index * layout.bytes() / STREAMS);
-    let ahead = Ahead::of_each([quarter(first, 3), quarter(second, 2), quarter(third, 1), fourth]);
+    let ahead = if reads_one_stream(L::ISA) {
+        Ahead::repeated([first, second, third])
+    } else {
+        // A quarter of each of the next four blocks: the last of the nearest, and the first of the furthest.
+        Ahead::of_each([quarter(first, 3), quarter(second, 2), quarter(third, 1), fourth])
+    };
     let values = job.block[layout.values_offset()..].as_ptr();
     for panel in 0..seen.div_ceil(PANEL_ROWS) {
         let offset = panel * layout.size * PANEL_ROWS * E::BYTES;

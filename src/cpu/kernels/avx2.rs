@@ -5,9 +5,9 @@ use std::arch::x86_64::*;
 
 use super::dot::{Cut, Dot, QuadDot, Weights, cut};
 use super::formats::{Format, Rows};
-use super::integer_matmul::{Staging, gemm, matvec};
+use super::integer_matmul::{gemm, matvec};
 use super::lanes::{Lanes, forget_memory};
-use super::{KernelSet, PanelJob, PanelRow, TableRows};
+use super::{KernelSet, PanelJob, PanelRow, Staging, TableRows};
 use crate::cpu::activations::Group;
 use crate::cpu::isa::Isa;
 
@@ -269,13 +269,8 @@ impl QuadDot for Vnni {
     type Half = *const i32;
 
     #[inline(always)]
-    unsafe fn start<F: Format>(self, pair_sums: &[i16; 2]) -> __m256i {
-        let pair = _mm256_set1_epi32(pair_sums.as_ptr().cast::<i32>().read_unaligned());
-        if F::OFFSET == 0 {
-            _mm256_setzero_si256()
-        } else {
-            _mm256_madd_epi16(pair, _mm256_set1_epi16(-F::OFFSET as i16))
-        }
+    unsafe fn start(self, correction: __m256i) -> __m256i {
+        correction
     }
 
     #[inline(always)]

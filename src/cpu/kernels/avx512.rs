@@ -92,20 +92,18 @@ fn pinned(mut value: __m512i) -> __m512i {
 #[derive(Clone, Copy)]
 struct Vnni(());
 
-quad_dot!(Vnni, Isa::Avx512Vnni, Avx512, tile_tokens: 8, with_halves: 6);
+quad_dot!(Vnni, Isa::Avx512Vnni, Avx512, tile_tokens: 6, with_halves: 4,
+    const STAGED_FROM: usize = 17;
+    const SUMS_IN_REGISTERS: bool = true;
+);
 
 impl QuadDot for Vnni {
     type Sum = __m512i;
     type Half = *const i32;
 
     #[inline(always)]
-    unsafe fn start<F: Format>(self, pair_sums: &[i16; 2]) -> __m512i {
-        let pair = _mm512_set1_epi32(pair_sums.as_ptr().cast::<i32>().read_unaligned());
-        if F::OFFSET == 0 {
-            _mm512_setzero_si512()
-        } else {
-            _mm512_madd_epi16(pair, _mm512_set1_epi16(-F::OFFSET as i16))
-        }
+    unsafe fn start(self, correction: __m512i) -> __m512i {
+        correction
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@ use super::formats::{Format, Rows};
 use super::lanes::{Lanes, forget_memory};
 use crate::cpu::activations::Group;
 use crate::cpu::isa::Isa;
+use crate::cpu::layout::{BLOCK_OFFSET, HALF_OFFSET};
 
 pub type Int<D> = <<D as Dot>::Lanes as Lanes>::Int;
 pub type Float<D> = <<D as Dot>::Lanes as Lanes>::Float;
@@ -26,6 +27,10 @@ pub trait Dot: Copy {
     /// The tokens in a register tile (at most 8): where a block is summed whole, and where it is summed in two parts,
     /// the first of which must then be kept in registers too.
     const TILE_TOKENS: [usize; 2];
+    /// The fewest tokens that repay staging a group. Fewer take it packed.
+    const STAGED_FROM: usize = 4;
+    /// Whether the registers have room for a tile's float sums as well.
+    const SUMS_IN_REGISTERS: bool = false;
     /// Whether sums are 16 bits wide, which cuts blocks as [`Cut`] says.
     const NARROW_SUMS: bool = false;
 
@@ -86,8 +91,8 @@ pub trait QuadDot: Dot {
     /// One token's 16 codes.
     type Half: Copy;
 
-    /// A sum that cancels the codes' offset, given the activations' [`Group::pair_sums`].
-    unsafe fn start<F: Format>(self, pair_sums: &[i16; 2]) -> Self::Sum;
+    /// A sum that has no products yet. `correction` cancels the offset of codes that are multiplied as unsigned.
+    unsafe fn start(self, correction: Int<Self>) -> Self::Sum;
     unsafe fn half(self, codes: *const i8) -> Self::Half;
     unsafe fn add_quad<F: Format>(self, sum: Self::Sum, line: Int<Self>, half: Self::Half, quad: usize) -> Self::Sum;
     unsafe fn finish<F: Format>(self, sum: Self::Sum) -> Int<Self>;
@@ -104,16 +109,14 @@ pub unsafe fn quad_terms<D: QuadDot, F: Format, const R: usize, const T: usize>(
 ) -> [[Float<D>; R]; T] {
     let lanes = dot.lanes();
     let mut terms = [[lanes.float(0.0); R]; T];
-    let mut sums = [[dot.start::<F>(&[0, 0]); R]; T];
+    let mut sums = [[dot.start(lanes.int(0)); R]; T];
     unroll!(half in [0 1] {
         let mut halves = [dot.half((*tokens).codes[block].as_ptr()); T];
         each_token!(t < T {
             let token = &*tokens.add(t);
             halves[t] = dot.half(token.codes[block].as_ptr().add(16 * half));
-            if F::HALVES {
-                sums[t] = [dot.start::<F>(&token.half_pair_sums[block][half]); R];
-            } else if half == 0 {
-                sums[t] = [dot.start::<F>(&token.pair_sums[block]); R];
+            if F::HALVES || half == 0 {
+                sums[t] = [dot.start(correction::<_, F>(lanes, token, block, half)); R];
             }
         });
         unroll!(quad in [0 1 2 3] {
@@ -138,6 +141,20 @@ pub unsafe fn quad_terms<D: QuadDot, F: Format, const R: usize, const T: usize>(
         }
     });
     terms
+}
+
+/// Minus the codes' offset times the sum of the activations in a block, or in its half. The commonest types find it
+/// ready-made, which spares the multipliers an instruction.
+#[inline(always)]
+fn correction<L: Lanes, F: Format>(lanes: L, token: &Group, block: usize, half: usize) -> L::Int {
+    let (sum, offset) = match F::HALVES {
+        true => (token.half_offset_sums[block][half], HALF_OFFSET),
+        false => (token.offset_sums[block], BLOCK_OFFSET),
+    };
+    match F::OFFSET {
+        0 => lanes.int(0),
+        own => lanes.shift_right_signed(lanes.int(sum), (offset / own).ilog2() as usize),
+    }
 }
 
 /// The term so far, once the integer `sum` that ends with `half` is counted.

@@ -4,7 +4,7 @@ use super::lanes::{Lanes, PARTIAL_SUMS, fold_partial_sums};
 use super::math::{self, ROUNDER};
 use crate::cpu::activations::Group;
 use crate::cpu::isa::Isa;
-use crate::cpu::layout::{BLOCK, GROUP_BLOCKS};
+use crate::cpu::layout::{BLOCK, BLOCK_OFFSET, GROUP_BLOCKS, HALF_OFFSET};
 
 /// The function that a gate passes through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,13 +54,15 @@ pub unsafe fn quantize<L: Lanes>(lanes: L, values: &[f32], part: &mut GroupPart<
             lanes.write_i8(codes.add(at * L::COUNT), lanes.bits(rounded));
         }
         let [low, high] = pair_sums(codes.cast::<[u64; 4]>().read_unaligned());
-        let total = |pair: [i16; 2]| f32::from(pair[0] + pair[1]);
+        let total = |pair: [i16; 2]| i32::from(pair[0] + pair[1]);
         let whole = [low[0] + high[0], low[1] + high[1]];
         (*group).scales[block] = scale;
-        (*group).scaled_sums[block] = scale * total(whole);
+        (*group).scaled_sums[block] = scale * total(whole) as f32;
         (*group).pair_sums[block] = whole;
         (*group).half_pair_sums[block] = [low, high];
-        (*group).half_scaled_sums[block] = [scale * total(low), scale * total(high)];
+        (*group).half_scaled_sums[block] = [scale * total(low) as f32, scale * total(high) as f32];
+        (*group).offset_sums[block] = -BLOCK_OFFSET * total(whole);
+        (*group).half_offset_sums[block] = [-HALF_OFFSET * total(low), -HALF_OFFSET * total(high)];
     }
 }
 

@@ -60,7 +60,7 @@ macro_rules! each_token {
 /// One table row. The entry's symbol holds the type's name, by which `tools/loop_cycles.py` finds it.
 macro_rules! matmul_row {
     ($(#[$features:meta])* $ty:ident, $phase:ident, $isa:expr, |$job:ident, $out:ident, $staging:pat_param| $body:expr) => {{
-        use $crate::cpu::kernels::{MatmulKernel, PanelJob, PanelRow, Phase, Signature, integer_matmul::Staging};
+        use $crate::cpu::kernels::{MatmulKernel, PanelJob, PanelRow, Phase, Signature, Staging};
         #[allow(non_snake_case)]
         $(#[$features])*
         unsafe fn $ty($job: &PanelJob, $out: *mut PanelRow, $staging: &mut Staging) -> Signature {
@@ -144,7 +144,7 @@ macro_rules! float_loops {
 
 /// Implements [`Dot`](super::dot::Dot) for a [`QuadDot`](super::dot::QuadDot).
 macro_rules! quad_dot {
-    ($dot:ident, $isa:expr, $lanes:ident, tile_tokens: $whole:literal, with_halves: $halves:literal $(, $line:item)?) => {
+    ($dot:ident, $isa:expr, $lanes:ident, tile_tokens: $whole:literal, with_halves: $halves:literal $(, $($item:item)*)?) => {
         impl $crate::cpu::kernels::dot::Dot for $dot {
             const ISA: Isa = $isa;
             const TILE_TOKENS: [usize; 2] = [$whole, $halves];
@@ -155,7 +155,7 @@ macro_rules! quad_dot {
                 $lanes(())
             }
 
-            $(#[inline(always)] $line)?
+            $($($item)*)?
 
             #[inline(always)]
             unsafe fn terms<F: Format, const R: usize, const T: usize>(

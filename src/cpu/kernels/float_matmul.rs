@@ -9,7 +9,7 @@ use crate::cpu::layout::{GROUP, PANEL_ROWS};
 
 /// Steps of depth in one turn of a tile's loop.
 pub const UNROLLED: usize = 4;
-/// From this many tokens on there are enough tiles for each to prefetch one stream, which costs fewer instructions.
+/// From this many tokens on there are enough tiles for each to prefetch a quarter, which costs fewer instructions.
 const MANY_TOKENS: usize = 32;
 
 /// A stored number that f32 holds exactly.
@@ -66,8 +66,9 @@ impl Product {
                 match (left, share) {
                     (8.., Some(share)) => self.tile::<L, E, 2, 8>(lanes, Some(share)),
                     (8.., None) => self.tile::<L, E, 2, 8>(lanes, None),
-                    (4.., _) => self.tile::<L, E, 2, 4>(lanes, None),
-                    (2.., _) => self.tile::<L, E, 2, 2>(lanes, None),
+                    (4 | 7, _) => self.tile::<L, E, 2, 4>(lanes, None),
+                    (3.., _) => self.tile::<L, E, 2, 3>(lanes, None),
+                    (2, _) => self.tile::<L, E, 2, 2>(lanes, None),
                     _ => self.tile::<L, E, 2, 1>(lanes, None),
                 }
             } else if const { L::COUNT == 8 } {
@@ -92,7 +93,7 @@ impl Product {
         }
     }
 
-    /// With a `share`, the tile's number, each pass over the rows prefetches one of the streams.
+    /// With a `share`, the tile's number, each pass over the rows prefetches a quarter of the lines.
     #[inline(always)]
     unsafe fn tile<L: Lanes, E: Element, const R: usize, const T: usize>(
         &self,
@@ -104,7 +105,7 @@ impl Product {
         while row < PANEL_ROWS {
             let mut sums = [[lanes.float(0.0); R]; T];
             let ahead = self.ahead.after(row * self.depth * E::BYTES);
-            let (stream, step) = self.ahead.stream((share.unwrap_or(0) * PANEL_ROWS + row) / (R * L::COUNT));
+            let (stream, step) = self.ahead.quarter((share.unwrap_or(0) * PANEL_ROWS + row) / (R * L::COUNT));
             for turn in 0..self.depth / UNROLLED {
                 if share.is_some() {
                     prefetch(stream.wrapping_add(turn * step * E::BYTES / 2));
@@ -169,7 +170,7 @@ pub unsafe fn multiply<L: Lanes, E: Element>(lanes: L, job: &PanelJob, tokens: u
                 out: out.add(panel * tokens).cast(),
                 out_stride: PANEL_ROWS,
                 accumulate: true,
-                ahead: job.ahead(start * line_bytes + lead, FETCH_BYTES).after(panel * depth * line_bytes),
+                ahead: job.ahead(L::ISA, start * line_bytes + lead, FETCH_BYTES).after(panel * depth * line_bytes),
             };
             product.run::<L, E>(lanes, tokens);
         }

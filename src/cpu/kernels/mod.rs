@@ -28,13 +28,17 @@ mod dot;
 mod elementwise;
 mod float_matmul;
 mod formats;
-pub mod integer_matmul;
+mod integer_matmul;
 mod lanes;
 mod math;
+mod packed_tile;
+mod staged_tile;
+mod tile;
 
-pub use ahead::{STREAMS, prefetch};
+pub use ahead::{STREAMS, prefetch, reads_one_stream};
 pub use elementwise::{Activation, GroupPart, Pairing};
 pub use scalar::{exp, sigmoid, softplus};
+pub use staged_tile::Staging;
 
 use self::ahead::Ahead;
 use super::activations::Group;
@@ -103,9 +107,9 @@ pub struct MatmulKernel {
 
 /// Multiplies the job's panels by its tokens, overwriting a row of `out` for each pair, and returns its own identity.
 ///
-/// The caller guarantees the instruction set, the job's pointers, one token for a decode kernel, and one panel for a
+/// The caller guarantees the instruction set, the job's pointers, one token for a decode kernel, and more for a
 /// prefill kernel.
-pub type MatmulFn = unsafe fn(&PanelJob, *mut PanelRow, &mut integer_matmul::Staging) -> Signature;
+pub type MatmulFn = unsafe fn(&PanelJob, *mut PanelRow, &mut Staging) -> Signature;
 
 /// What a kernel says of itself. The dispatch report counts these, not the table's labels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,9 +146,13 @@ impl PanelJob {
 
     /// The memory from `offset` on in each panel, and in the panels that follow them.
     #[inline(always)]
-    fn ahead(&self, offset: usize, step: usize) -> Ahead {
+    fn ahead(&self, isa: Isa, offset: usize, step: usize) -> Ahead {
+        const BETWEEN_REQUESTS: usize = 3072;
         let start = |panel| self.panel(panel).wrapping_add(offset);
-        if self.panels == STREAMS {
+        if reads_one_stream(isa) {
+            let place = |index: usize| start(0).wrapping_add(index * BETWEEN_REQUESTS);
+            Ahead::repeated([place(0), place(1), place(2)])
+        } else if self.panels == STREAMS {
             Ahead::of_each([start(0), start(1), start(2), start(3)])
         } else {
             Ahead::of(start(0), step)

@@ -111,6 +111,7 @@ unsafe fn centred<F: Format>(rows: Rows<Neon>, block: usize, quad: usize) -> int
 struct Widening(());
 
 quad_dot!(Widening, Isa::Neon, Neon, tile_tokens: 3, with_halves: 2,
+    #[inline(always)]
     unsafe fn line<F: Format>(self, rows: Rows<Neon>, block: usize, line: usize) -> int32x4_t {
         centred::<F>(rows, block, line)
     }
@@ -123,7 +124,7 @@ impl QuadDot for Widening {
     type Half = *const i32;
 
     #[inline(always)]
-    unsafe fn start<F: Format>(self, _: &[i16; 2]) -> Self::Sum {
+    unsafe fn start(self, _: int32x4_t) -> Self::Sum {
         [vdupq_n_s16(0); 2]
     }
 
@@ -171,6 +172,7 @@ impl QuadDot for Widening {
 struct Sdot(());
 
 quad_dot!(Sdot, Isa::Dotprod, Neon, tile_tokens: 4, with_halves: 3,
+    #[inline(always)]
     unsafe fn line<F: Format>(self, rows: Rows<Neon>, block: usize, line: usize) -> int32x4_t {
         centred::<F>(rows, block, line)
     }
@@ -195,7 +197,7 @@ impl QuadDot for Sdot {
     type Half = int8x16_t;
 
     #[inline(always)]
-    unsafe fn start<F: Format>(self, _: &[i16; 2]) -> int32x4_t {
+    unsafe fn start(self, _: int32x4_t) -> int32x4_t {
         vdupq_n_s32(0)
     }
 

@@ -1,9 +1,9 @@
 //! The reference kernels, which define the arithmetic. The float loops are the shared ones with a single lane.
 
 use super::formats::{Format, Rows};
-use super::integer_matmul::{Staging, blocks_in_group, group_factors, scaled_sum};
 use super::lanes::Lanes;
-use super::{KernelSet, PanelJob, PanelRow, math};
+use super::tile::{blocks_in_group, group_factors, scaled_sum};
+use super::{KernelSet, PanelJob, PanelRow, Staging, math};
 use crate::cpu::isa::Isa;
 use crate::cpu::layout::{BLOCK, GROUP, GROUP_BLOCKS, PANEL_ROWS};
 

@@ -1,7 +1,7 @@
 use super::guarded::Guarded;
 use super::{all_floats, assert_close, bits, isas};
 use crate::cpu::activations::{Activations, Forms};
-use crate::cpu::kernels::{PanelJob, Phase, Signature};
+use crate::cpu::kernels::{PanelJob, Phase, STREAMS, Signature};
 use crate::cpu::layout::{BLOCK, GROUP, MATRIX_TYPES, PANEL_ROWS, is_float, panel_bytes, row_bytes};
 use crate::cpu::pack::pack_panel;
 use crate::cpu::sample::{find_kernel, random_floats, random_rows, tame_floats};
@@ -84,12 +84,44 @@ fn every_instruction_set_has_every_type() {
 
 #[test]
 fn kernels_equal_scalar_on_ragged_batches() {
-    let (mut engine, every_batch) = (engine(1), (1..=17).chain([33]).collect::<Vec<_>>());
+    let (mut engine, every_batch) = (engine(1), (1..=23).chain([33]).collect::<Vec<_>>());
     for ty in MATRIX_TYPES {
         for &depth in depths(ty) {
-            let batches: &[usize] = if depth <= 256 { &every_batch } else { &[1, 11] };
+            let batches: &[usize] = if depth <= 256 { &every_batch } else { &[1, 3, 11, 19] };
             let values = random_floats(depth as u64, batches[batches.len() - 1] * depth);
             check_panel(&mut engine, ty, &random_rows(ty, 7, PANEL_ROWS, depth), depth, &values, batches);
+        }
+    }
+}
+
+#[test]
+fn several_panels_at_once_equal_one_at_a_time() {
+    let mut engine = engine(1);
+    for (ty, tokens) in MATRIX_TYPES.into_iter().flat_map(|ty| [1, 3, 17].map(|tokens| (ty, tokens))) {
+        let depth = depths(ty)[1];
+        let (values, bytes) = (random_floats(3, tokens * depth), panel_bytes(ty, depth));
+        let input = activations(&mut engine, depth, &values);
+        // Every other panel is skipped, and the last ends at the guard page.
+        let mut packed = vec![0; (2 * STREAMS - 1) * bytes];
+        for (seed, panel) in (0..).zip(packed.chunks_mut(bytes)) {
+            pack_panel(ty, depth, &random_rows(ty, seed, PANEL_ROWS, depth), panel);
+        }
+        let mut packed = Guarded::copy_of(&packed);
+        let mut run = |isa: Isa, first: usize, panels: usize| {
+            let kernel = find_kernel(ty, Phase::of_batch(tokens), isa)?;
+            let job = input.job(packed.pointer::<u8>().wrapping_add(first * bytes), input.segments()[0]);
+            let job = PanelJob { panels, panel_stride: 2 * bytes, ..job };
+            let mut out = Guarded::copy_of(&vec![f32::NAN; panels * tokens * PANEL_ROWS]);
+            // SAFETY: the host has the instruction set, and the buffers hold the panels and outputs that the job states.
+            unsafe { kernel(&job, out.pointer(), &mut bytemuck::zeroed_box()) };
+            Some(out.values::<f32>().to_vec())
+        };
+        let expected: Vec<f32> = (0..STREAMS).flat_map(|panel| run(Isa::Scalar, 2 * panel, 1).unwrap()).collect();
+        assert!(expected.iter().all(|value| value.is_finite()));
+        for isa in isas() {
+            if let Some(result) = run(isa, 0, STREAMS) {
+                assert_eq!(bits(&result), bits(&expected), "{ty} on {isa}, {tokens} tokens");
+            }
         }
     }
 }
@@ -101,7 +133,7 @@ fn extreme_codes_do_not_saturate() {
     let signs =
         |period: usize| (0..DEPTH).map(move |at| if (at / period).is_multiple_of(2) { 3000.0 } else { -3000.0 });
     let constant = [3000.0, -3000.0, 0.0].into_iter().flat_map(|value| [value; DEPTH]);
-    let mut values: Vec<f32> = constant.chain([1, 2, 4, 16].into_iter().flat_map(signs)).collect();
+    let mut values = constant.chain([1, 2, 4, 16].into_iter().flat_map(signs)).collect::<Vec<f32>>().repeat(3);
     for ty in MATRIX_TYPES {
         // Each row has one byte throughout its codes and another throughout the last 18 bytes of each block, which
         // hold Q6_K's scales.
@@ -116,7 +148,7 @@ fn extreme_codes_do_not_saturate() {
         tame_floats(ty, &mut rows);
         // Rotating brings all positive and all negative activations to the matvec in turn.
         for _ in 0..2 {
-            check_panel(&mut engine, ty, &rows, DEPTH, &values, &[1, 7]);
+            check_panel(&mut engine, ty, &rows, DEPTH, &values, &[1, 2, 3, 7, 21]);
             values.rotate_left(DEPTH);
         }
         values.rotate_right(2 * DEPTH);
@@ -128,7 +160,7 @@ fn whole_matrices_of_ragged_heights_agree_packed_or_not() {
     let folder = tempfile::tempdir().unwrap();
     let (mut engine, path) = (engine(3), folder.path().join("matrix.gguf"));
     for (ty, depth) in [(TensorType::Q4_K, 256), (TensorType::Q5_0, 96), (TensorType::F16, 32)] {
-        for (height, tokens) in [(1, 1), (7, 2), (9, 131), (24, 3), (257, 1), (257, 5), (1000, 1)] {
+        for (height, tokens) in [(1, 1), (7, 2), (9, 131), (24, 3), (257, 1), (257, 5), (1000, 1), (1000, 3)] {
             let rows = random_rows(ty, height as u64, height, depth);
             let mut writer =
                 Writer::create(&path, &Metadata::default(), &[TensorInfo::new("m", &[depth, height], ty)]).unwrap();
