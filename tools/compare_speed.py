@@ -4,10 +4,11 @@
         --peer llama.cpp PATH/llama-bench "--repack 0" "--repack 1" \\
         --peer ik_llama.cpp PATH/llama-bench "" "-rtr 1 -thp 1"
 
-Each round runs widelane and then each of each peer's settings once. After --drop-after rounds, a setting leaves a
-phase in which it was more than 15% behind the same peer's best. A figure is a median over the rounds; a ratio is the
-median of each round's ratio to the best setting of the best peer. Results are added to --results, and the table
-and the chart (which needs matplotlib) are of all that it holds.
+Each round runs widelane and then each of each peer's settings once. Every run reads a prompt and then decodes, since
+a process that has only just started decodes more slowly. After --drop-after rounds, a setting is dropped if it was more
+than 15% behind the same peer's best in both phases. A figure is a median over the rounds; a ratio is the median of each
+round's ratio to the best setting of the best peer. Results are added to --results, and the table and the chart (which
+needs matplotlib) are of all that it holds.
 """
 
 import argparse
@@ -24,6 +25,8 @@ from typing import Any
 PHASES = ("prefill", "decode")
 Record = dict[str, Any]
 Rates = dict[str, float]
+Setting = tuple[str, str, str]  # A peer's name, its program and its flags.
+Runs = dict[Setting, list[Rates]]
 
 
 def output_of(command: list[str]) -> Any:
@@ -34,48 +37,51 @@ def output_of(command: list[str]) -> Any:
 
 
 def common_flags(args: argparse.Namespace, model: Path) -> list[str]:
-    return ["-m", str(model), "-t", str(args.threads), "-r", "1"]
+    sizes = ["-p", str(args.prompt), "-n", str(args.decode), *(["-d", str(args.depth)] if args.depth else [])]
+    return ["-m", str(model), "-t", str(args.threads), "-r", "1", *sizes]
 
 
 def run_widelane(args: argparse.Namespace, model: Path) -> Rates:
-    sizes = ["-p", str(args.prompt), "-n", str(args.decode), "-d", str(args.depth)]
-    result = output_of([args.widelane, "bench", "--json", "--offload", "none", *common_flags(args, model), *sizes])
+    result = output_of([args.widelane, "bench", "--json", "--offload", "none", *common_flags(args, model)])
     share = result["decode_gb_s"] / result["read_gb_s"]
     return {"prefill": result["prefill_tok_s"], "decode": result["decode_tok_s"], "bandwidth_share": share}
 
 
-def run_peer(args: argparse.Namespace, model: Path, phase: str, program: str, setting: str) -> tuple[float, str]:
-    """Its rate and its commit."""
-    sizes = ["-p", str(args.prompt), "-n", "0"] if phase == "prefill" else ["-p", "0", "-n", str(args.decode)]
-    sizes += ["-d", str(args.depth)] if args.depth else []
-    (row,) = output_of([program, "-o", "json", *common_flags(args, model), *sizes, *shlex.split(setting)])
-    return row["avg_ts"], row["build_commit"]
+def run_peer(args: argparse.Namespace, model: Path, program: str, setting: str) -> tuple[Rates, str]:
+    """Its rates and its commit."""
+    rows = output_of([program, "-o", "json", *common_flags(args, model), *shlex.split(setting)])
+    return {phase: row["avg_ts"] for phase, row in zip(PHASES, rows, strict=True)}, rows[0]["build_commit"]
+
+
+def contenders(runs: Runs) -> Runs:
+    def best(phase: str, among: list[Setting]) -> float:
+        return max(rates[phase] for setting in among for rates in runs[setting])
+
+    def is_close(setting: Setting) -> bool:
+        same_peer = [other for other in runs if other[0] == setting[0]]
+        return any(best(phase, [setting]) >= 0.85 * best(phase, same_peer) for phase in PHASES)
+
+    return {setting: rounds for setting, rounds in runs.items() if is_close(setting)}
 
 
 def measure(args: argparse.Namespace, model: Path) -> Record:
-    settings = [(name, program, setting) for name, program, *rest in args.peer for setting in rest or [""]]
-    runs: dict[tuple[str, ...], list[float]] = {
-        (phase, *setting): [] for phase in reversed(PHASES) for setting in settings
-    }
-    ours, commits, active = [], {}, list(runs)
+    runs: Runs = {(name, program, flags): [] for name, program, *rest in args.peer for flags in rest or [""]}
+    ours, commits = [], {}
     for index in range(args.rounds):
         ours.append(run_widelane(args, model))
         print(model.name, ours[-1], file=sys.stderr)
-        for key in active:
-            phase, name, program, setting = key
-            rate, commits[name] = run_peer(args, model, phase, program, setting)
-            runs[key].append(rate)
-            print(f"  {phase} {name} {setting}: {rate:.1f}", file=sys.stderr)
+        for (name, program, flags), rounds in runs.items():
+            rates, commits[name] = run_peer(args, model, program, flags)
+            rounds.append(rates)
+            print(f"  {name} {flags}: {rates}", file=sys.stderr)
         if index + 1 == args.drop_after:
-            active = [
-                key for key in runs if all(max(runs[key]) >= 0.85 * max(runs[k]) for k in runs if k[:2] == key[:2])
-            ]
+            runs = contenders(runs)
 
     record: Record = {"model": model.stem, "depth": args.depth, "rounds": args.rounds, "commits": commits}
     record["bandwidth_share"] = median(rates["bandwidth_share"] for rates in ours)
     for phase in PHASES:
         own = [rates[phase] for rates in ours]
-        theirs = {name: [runs[key] for key in active if key[:2] == (phase, name)] for name in commits}
+        theirs = {name: [[rates[phase] for rates in runs[key]] for key in runs if key[0] == name] for name in commits}
         ratios = {name: min(median(map(operator.truediv, own, rates)) for rates in theirs[name]) for name in commits}
         peers = {name: max(map(median, theirs[name])) for name in commits}
         record[phase] = {"widelane": median(own), "peers": peers, "ratios": ratios, "ratio": min(ratios.values())}
