@@ -21,6 +21,7 @@ TARGETS = {  # kernel family: triple, multiply instructions, CPU models
 }
 BRANCH = re.compile(r"^(j\w+|b|b\.\w+|cbn?z|tbn?z)\s.*?0x([0-9a-f]+) <")
 SPILL = re.compile(r"[yz]mm.*\(%rsp\)|\(%rsp\).*[yz]mm|^(ld|st)\w*\s+q\d+.*\[(sp|x29)")
+UNPACK = re.compile(r"^(vpand|vpsrl|vpshufb|(and|ushr|tbl)\s+v)")
 ITERATIONS = 50
 
 
@@ -49,9 +50,9 @@ def gemm_kernels(objdump: str, binary: str) -> dict[tuple[str, str], list[Instru
 
 
 def inner_loop(code: list[Instruction], multiply: re.Pattern[str]) -> list[str]:
-    """The body of the widest tile: of the runs of code between branches that end a loop, that with most multiplies.
+    """The body of the widest staged tile: of the runs of code between branches, that with most multiplies.
 
-    Of equals it takes the shortest, which reads staged weights and so unpacks none.
+    Runs that unpack weights are the tiles for small batches, and do not count. Of equals it takes the shortest.
     """
     runs: list[list[str]] = [[]]
     targets = {int(branch[2], 16) for branch in (BRANCH.match(text) for _, text in code) if branch}
@@ -62,7 +63,8 @@ def inner_loop(code: list[Instruction], multiply: re.Pattern[str]) -> list[str]:
             runs.append([])
         elif not text.startswith(("nop", "data16")):
             runs[-1].append(re.sub(r"\s+<.*", "", text))
-    return max(runs, key=lambda run: (sum(bool(multiply.search(text)) for text in run), -len(run)))
+    staged = [run for run in runs if not any(map(UNPACK.match, run))]
+    return max(staged, key=lambda run: (sum(bool(multiply.search(text)) for text in run), -len(run)))
 
 
 def model(mca: str, triple: str, cpu: str, body: list[str], field: str) -> float:
