@@ -6,7 +6,7 @@
  *
  * Calls on one device never overlap, but may come from different threads. A pointer that the host passes is valid
  * only during the call, except wl_matrix.data, which is valid until close. No exception, panic or longjmp may leave
- * a call. Text is UTF-8 and ends with a zero byte. src/offload/abi.rs is the same interface in Rust.
+ * a call. Text is UTF-8 and ends with a zero byte. crates/plugin/src/abi.rs is the same interface in Rust.
  */
 #ifndef WIDELANE_PLUGIN_H
 #define WIDELANE_PLUGIN_H

@@ -9,22 +9,20 @@
 //!
 //! To run several sequences in one batch, use [`Model::forward`] with a [`Step`] for each.
 
-mod cpu;
-mod error;
 mod generate;
-pub mod gguf;
 pub mod import;
 mod model;
 mod offload;
-mod os;
-mod quant;
 pub mod server;
 pub mod text;
 
 #[doc(hidden)]
 pub use cpu::KernelTrial;
 pub use cpu::{Isa, KvType};
-pub use error::{Error, Result};
 pub use generate::{Answer, EngineOptions, FinishReason, GenerateOptions, Sampler, SamplerOptions, Session};
 pub use model::{LoadOptions, Logits, Model, Sequence, Step, report};
 pub use offload::{HeadPlacement, OffloadOptions};
+use widelane_base::os;
+pub use widelane_base::{Error, Result, gguf};
+use widelane_cpu as cpu;
+use widelane_quant as quant;

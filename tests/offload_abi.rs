@@ -1,7 +1,6 @@
 //! Holds the C header and its Rust twin together: a C compiler must agree with each of Rust's offsets and constants.
 
-#[path = "../src/offload/abi.rs"]
-mod abi;
+use widelane_plugin::abi;
 
 use std::mem::offset_of;
 use std::process::Command;

@@ -1,6 +1,6 @@
-"""Print src/quant/iq3_grids.rs: the code books of IQ3_XXS and IQ3_S, which are constants of the GGUF format.
+"""Print crates/quant/src/iq3_grids.rs: the code books of IQ3_XXS and IQ3_S, which are constants of the GGUF format.
 
-    python tools/make_iq3_grids.py > src/quant/iq3_grids.rs
+    python tools/make_iq3_grids.py > crates/quant/src/iq3_grids.rs
 
 Needs the `gguf` package.
 """

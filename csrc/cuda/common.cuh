@@ -1,4 +1,4 @@
-// What all kernels share. They repeat the float operations of src/cpu/kernels one for one and in the same order, so
+// What all kernels share. They repeat the float operations of crates/kernels one for one and in the same order, so
 // they are compiled with --fmad=false, and each fused operation is an explicit fmaf.
 //
 // Every kernel calls let_next_start first, and await_previous before it writes anything or reads what this pass has

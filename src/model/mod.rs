@@ -25,7 +25,7 @@ pub use sequence::Sequence;
 use self::network::Network;
 use self::pass::{Batch, Memory, Part, Pass};
 use self::sequence::LayerState;
-use crate::cpu::{Choice, Dispatch, Engine, Limits, PagePool, Phase, Profile, Run, Threads, pack_matrices};
+use crate::cpu::{Choice, Cpu, Dispatch, Limits, PagePool, Phase, Profile, Run, Threads, pack_matrices};
 use crate::gguf::Gguf;
 use crate::text::{ChatTemplate, Tokenizer};
 use crate::{Error, Result};
@@ -45,7 +45,7 @@ pub struct Model {
 
 /// What one pass at a time may use.
 struct Runner {
-    engine: Engine,
+    cpu: Cpu,
     dispatch: Dispatch,
     memory: Memory,
     parts: Vec<Part>,
@@ -60,8 +60,8 @@ impl Model {
         let mut network = Network::describe(&file, &mut dispatch)?;
         let (floats, loops) = dispatch.floats();
         let threads = options.threads.map_or_else(Threads::detect, Threads::exactly);
-        let mut engine = Engine::new(threads, floats)?;
-        let budget = placement::place(&mut network, options, (&mut engine, &mut dispatch))?;
+        let mut cpu = Cpu::new(threads, floats)?;
+        let budget = placement::place(&mut network, options, (&mut cpu, &mut dispatch))?;
         if budget.context > network.trained_context {
             tracing::warn!("the model was trained on at most {} tokens of context", network.trained_context);
         }
@@ -72,7 +72,7 @@ impl Model {
                 Phase::ALL.map(|phase| report::kernel_name(ty, phase, dispatch.choice(ty, phase).isa));
             tracing::debug!("{name}: {prefill}, {decode}");
         }
-        pack_within(&mut engine, &mut network, budget.for_weights)?;
+        pack_within(&mut cpu, &mut network, budget.for_weights)?;
 
         let pages = Arc::default();
         Ok(Self {
@@ -84,7 +84,7 @@ impl Model {
             pages,
             loops,
             tokenizer: OnceLock::new(),
-            runner: Mutex::new(Runner { engine, dispatch, memory: Memory::default(), parts: Vec::new() }),
+            runner: Mutex::new(Runner { cpu, dispatch, memory: Memory::default(), parts: Vec::new() }),
         })
     }
 
@@ -146,7 +146,7 @@ impl Model {
         let rows: usize = steps.iter().map(|step| step.tokens.len() - wanted_from(step)).sum();
         logits.resize(rows * self.vocabulary(), 0.0);
         let mut logits = logits.as_mut_slice();
-        let Runner { engine, memory, parts, .. } = &mut *self.runner();
+        let Runner { cpu, memory, parts, .. } = &mut *self.runner();
 
         let (mut first_step, mut done) = (0, 0);
         while first_step < steps.len() {
@@ -165,12 +165,12 @@ impl Model {
             }
             let steps = &mut steps[first_step..first_step + parts.len()];
             if rows > 0 {
-                let mut pass = Pass { engine, memory, batch: Batch { steps, parts } };
+                let mut pass = Pass { cpu, memory, batch: Batch { steps, parts } };
                 let (now, later) = logits.split_at_mut(pass.batch.wanted_rows() * self.vocabulary());
                 logits = later;
-                pass.engine.begin_pass(rows);
+                pass.cpu.begin_pass(rows);
                 let outcome = self.network.forward(&mut pass, now);
-                engine.end_pass();
+                cpu.end_pass();
                 outcome?;
             }
             for (step, part) in steps.iter_mut().zip(parts.iter()) {
@@ -203,7 +203,7 @@ impl Model {
 
     /// The threads in use.
     pub fn threads(&self) -> Threads {
-        self.runner().engine.threads()
+        self.runner().cpu.threads()
     }
 
     /// The bytes of weights that decoding one token reads.
@@ -213,19 +213,19 @@ impl Model {
 
     /// Measures this host's memory bandwidth and arithmetic on the model's threads, in about a second.
     pub fn measure_limits(&self) -> Result<Limits> {
-        self.runner().engine.measure_limits(self.network.host_matrices().into_iter())
+        self.runner().cpu.measure_limits(self.network.host_matrices().into_iter())
     }
 
     /// Runs `work`, recording where the time of its forward passes goes.
     pub fn profile<T>(&self, work: impl FnOnce() -> T) -> (T, Profile) {
-        self.runner().engine.replace_profile(Some(Profile::default()));
+        self.runner().cpu.replace_profile(Some(Profile::default()));
         let result = work();
-        (result, self.runner().engine.replace_profile(None).unwrap_or_default())
+        (result, self.runner().cpu.replace_profile(None).unwrap_or_default())
     }
 }
 
 /// Packs as many matrices as `bytes` allow. Experts come last, since each of them is read by only some tokens.
-fn pack_within(engine: &mut Engine, network: &mut Network, mut bytes: u64) -> Result<()> {
+fn pack_within(cpu: &mut Cpu, network: &mut Network, mut bytes: u64) -> Result<()> {
     let mut matrices = network.host_matrices_mut();
     // Timing the head against a device has packed it.
     matrices.retain(|matrix| !matrix.is_packed());
@@ -243,7 +243,7 @@ fn pack_within(engine: &mut Engine, network: &mut Network, mut bytes: u64) -> Re
     bar.set_style(
         indicatif::ProgressStyle::with_template("loading {wide_bar} {bytes}/{total_bytes}").expect("a valid template"),
     );
-    let packed = pack_matrices(engine, &mut matrices, |bytes| {
+    let packed = pack_matrices(cpu, &mut matrices, |bytes| {
         // A load from a warm page cache is over before a bar would help.
         if bar.is_hidden() && started.elapsed().as_secs() >= 1 {
             bar.set_draw_target(indicatif::ProgressDrawTarget::stderr());

@@ -8,7 +8,7 @@ use super::loader::{Loader, Norm, Table};
 use super::pass::{Memory, Part, Pass};
 use super::placement::Placement;
 use super::sequence::LayerState;
-use crate::cpu::{DeltaState, Dispatch, Engine, HeadLayout, KvCache, KvType, Matrix, PagePool, Write};
+use crate::cpu::{Cpu, DeltaState, Dispatch, HeadLayout, KvCache, KvType, Matrix, PagePool, Write};
 use crate::gguf::Gguf;
 use crate::offload::{Device, DeviceState, Rows};
 use crate::{Error, Result};
@@ -132,7 +132,7 @@ impl Network {
                 let last = last_state.is_some_and(|last| last < next);
                 if *head && next == self.layers.len() && !logits.is_empty() {
                     forward_on(device, run, pass, last, Some(&mut *logits))?;
-                    return self.finish(pass.engine, logits);
+                    return self.finish(pass.cpu, logits);
                 }
                 forward_on(device, run, pass, last, None)?;
                 if last {
@@ -150,34 +150,34 @@ impl Network {
         if logits.is_empty() {
             return Ok(());
         }
-        self.apply_head(device.as_deref().filter(|_| *head), pass.engine, pass.memory, logits)?;
-        self.finish(pass.engine, logits)
+        self.apply_head(device.as_deref().filter(|_| *head), pass.cpu, pass.memory, logits)?;
+        self.finish(pass.cpu, logits)
     }
 
     /// Turns each row of the residual into logits, on `device` or else on the host.
     pub fn apply_head(
         &self,
         device: Option<&Device>,
-        engine: &mut Engine,
+        cpu: &mut Cpu,
         memory: &mut Memory,
         logits: &mut [f32],
     ) -> Result<()> {
         if let Some(device) = device {
-            engine.enter("device_head");
+            cpu.enter("device_head");
             return device.forward(None, [].into_iter(), &mut memory.residual, [].into_iter(), Some(logits));
         }
-        normalize(engine, memory, &self.output_norm, [&self.head]);
-        engine.enter("head");
-        engine.project_into(&memory.input, Write::Replace, [Some((&self.head, logits))]);
+        normalize(cpu, memory, &self.output_norm, [&self.head]);
+        cpu.enter("head");
+        cpu.project_into(&memory.input, Write::Replace, [Some((&self.head, logits))]);
         Ok(())
     }
 
-    fn finish(&self, engine: &mut Engine, logits: &mut [f32]) -> Result<()> {
+    fn finish(&self, cpu: &mut Cpu, logits: &mut [f32]) -> Result<()> {
         // The threads have gone to sleep while a device worked, and waking them costs more than checking one row.
         let finite = if self.placement.head && self.logit_cap.is_none() && logits.len() == self.vocabulary() {
             logits.iter().fold(true, |finite, logit| finite & logit.is_finite())
         } else {
-            engine.finish_logits(logits, self.logit_cap)
+            cpu.finish_logits(logits, self.logit_cap)
         };
         match &self.placement.device {
             _ if finite => Ok(()),
@@ -194,16 +194,16 @@ impl Network {
     }
 
     fn embed(&self, pass: &mut Pass<'_, '_>) -> Result<()> {
-        let Pass { engine, memory, batch } = pass;
-        let (floats, rows) = (engine.floats(), batch.rows());
-        engine.enter("embedding");
+        let Pass { cpu, memory, batch } = pass;
+        let (floats, rows) = (cpu.floats(), batch.rows());
+        cpu.enter("embedding");
         let failure = OnceLock::new();
         let look_up = |table: &Table, row: usize, out: &mut [f32]| {
             if let Err(error) = table.read_row(batch.token(row), out) {
                 let _ = failure.set(error);
             }
         };
-        engine.map_rows(memory.residual.resized(rows * self.width), self.width, |row, out| {
+        cpu.map_rows(memory.residual.resized(rows * self.width), self.width, |row, out| {
             look_up(&self.embedding, row, out);
             if self.architecture.scaled_embeddings {
                 floats.scale(out, (self.width as f32).sqrt());
@@ -211,16 +211,14 @@ impl Network {
         });
         if let Some(per_layer) = &self.per_layer {
             let width = per_layer.projection.rows();
-            engine.map_rows(memory.per_layer.resized(rows * width), width, |row, out| {
-                look_up(&per_layer.table, row, out)
-            });
-            per_layer.mix(engine, memory);
+            cpu.map_rows(memory.per_layer.resized(rows * width), width, |row, out| look_up(&per_layer.table, row, out));
+            per_layer.mix(cpu, memory);
         }
         memory.angles.resize_with(self.ropes.len(), Default::default);
         for (rope, angles) in self.ropes.iter().zip(&mut memory.angles) {
             angles.width = rope.width();
             let values = angles.values.resized(rows * rope.width());
-            engine.map_rows(values, rope.width(), |row, out| rope.angles(batch.position(row), out));
+            cpu.map_rows(values, rope.width(), |row, out| rope.angles(batch.position(row), out));
         }
         failure.into_inner().map_or(Ok(()), Err)
     }
@@ -234,7 +232,7 @@ fn forward_on(
     last: bool,
     logits: Option<&mut [f32]>,
 ) -> Result<()> {
-    pass.engine.enter("device");
+    pass.cpu.enter("device");
     for step in pass.batch.steps.iter_mut().filter(|step| step.sequence.device.is_none()) {
         step.sequence.device = Some(DeviceState::empty(device)?);
     }

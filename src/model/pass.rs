@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::blocks::Routing;
 use super::sequence::{LayerState, Sequence};
-use crate::cpu::{Activations, Buffer, Engine, Run};
+use crate::cpu::{Activations, Buffer, Cpu, Run};
 
 /// Which of a step's tokens need logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,7 +122,7 @@ pub struct Memory {
 }
 
 pub struct Pass<'p, 's> {
-    pub engine: &'p mut Engine,
+    pub cpu: &'p mut Cpu,
     pub memory: &'p mut Memory,
     pub batch: Batch<'p, 's>,
 }

@@ -10,7 +10,7 @@ use super::memory::{self, Budget, LEAST_DEFAULT_CONTEXT};
 use super::network::Network;
 use super::options::LoadOptions;
 use super::pass::Memory;
-use crate::cpu::{Dispatch, Engine, Matrix, pack_matrices};
+use crate::cpu::{Cpu, Dispatch, Matrix, pack_matrices};
 use crate::offload::abi::Cost;
 use crate::offload::{Candidate, Device, HeadPlacement, PluginRow, Refusal, Survey};
 use crate::{Error, Result};
@@ -36,9 +36,9 @@ pub struct Placement {
 }
 
 /// Sets the network's placement and loads the device. The host's matrices are left to be packed, within the budget.
-pub fn place(network: &mut Network, options: &LoadOptions, host: (&mut Engine, &mut Dispatch)) -> Result<Budget> {
+pub fn place(network: &mut Network, options: &LoadOptions, host: (&mut Cpu, &mut Dispatch)) -> Result<Budget> {
     let (free, mut survey) = (options.memory_limit.or_else(crate::os::free_memory), Survey::default());
-    let mut placer = Placer { network, options, engine: host.0, dispatch: host.1, free };
+    let mut placer = Placer { network, options, cpu: host.0, dispatch: host.1, free };
     let budget = match survey.choose(&options.offload, |plugin, row| placer.offload(plugin, row))? {
         Some(budget) => budget,
         None => {
@@ -53,7 +53,7 @@ pub fn place(network: &mut Network, options: &LoadOptions, host: (&mut Engine, &
 struct Placer<'a> {
     network: &'a mut Network,
     options: &'a LoadOptions,
-    engine: &'a mut Engine,
+    cpu: &'a mut Cpu,
     dispatch: &'a mut Dispatch,
     /// Host memory.
     free: Option<u64>,
@@ -189,16 +189,16 @@ impl Placer<'_> {
 
     /// Runs differ by more than the two sides may, so the sides take turns, a token each.
     fn place_head_by_timing(&mut self, device: &mut Device) -> Result<()> {
-        let (network, engine) = (&mut *self.network, &mut *self.engine);
-        pack_matrices(engine, &mut [&mut network.head], |_| ())?;
+        let (network, cpu) = (&mut *self.network, &mut *self.cpu);
+        pack_matrices(cpu, &mut [&mut network.head], |_| ())?;
         let (mut memory, mut logits) = (Memory::default(), vec![0.0; network.vocabulary()]);
         network.embedding.read_row(0, memory.residual.resized(network.width))?;
-        engine.begin_pass(1);
+        cpu.begin_pass(1);
         let mut times = [Vec::new(), Vec::new()];
         for _ in 0..2 + HEAD_TIMINGS {
             for (side, times) in [None, Some(&*device)].into_iter().zip(&mut times) {
                 let started = Instant::now();
-                network.apply_head(side, engine, &mut memory, &mut logits)?;
+                network.apply_head(side, cpu, &mut memory, &mut logits)?;
                 times.push(1e3 * started.elapsed().as_secs_f64());
             }
         }

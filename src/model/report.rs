@@ -240,8 +240,8 @@ impl Model {
 
     /// Adds the calls made since the last collection, as those of `phase`.
     fn collect_calls(&self, report: Option<DispatchReport>, phase: Phase) -> DispatchReport {
-        let Runner { engine, dispatch, .. } = &mut *self.runner();
-        let mut report = report.unwrap_or_else(|| DispatchReport::empty(dispatch, engine.threads()));
+        let Runner { cpu, dispatch, .. } = &mut *self.runner();
+        let mut report = report.unwrap_or_else(|| DispatchReport::empty(dispatch, cpu.threads()));
         let (network, placement) = (&self.network, &self.network.placement);
         let first = network.per_layer.iter().map(|per_layer| (&per_layer.projection, false, ""));
         let layers = network.layers.iter().flat_map(|layer| {
@@ -266,7 +266,7 @@ impl Model {
             }
         }
         for operation in Operation::ALL {
-            engine.take_calls(operation).for_each(|ran| report.add_operation(operation, phase, ran, &self.loops));
+            cpu.take_calls(operation).for_each(|ran| report.add_operation(operation, phase, ran, &self.loops));
         }
         report
     }

@@ -82,6 +82,7 @@ impl Device {
         let kv_type = match kv {
             KvType::F16 => abi::KV_F16,
             KvType::Q8 => abi::KV_Q8,
+            other => return Err(Error::Unsupported(format!("plugins take no {other:?} cache"))),
         };
         let options = abi::Options { device, cache_dir, width: width as u32, batch: batch as u32, kv_type };
         let (mut device, mut info) = (ptr::null_mut(), abi::DeviceInfo::default());

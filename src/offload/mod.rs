@@ -1,6 +1,5 @@
 //! Plugins that run whole layers, or the lm head, on another device: finding them, and safe calls through their table.
 
-pub mod abi;
 mod device;
 mod lend;
 mod options;
@@ -10,3 +9,4 @@ pub use device::{Device, DeviceState, Refusal, Rows};
 pub use lend::{Lender, Lent};
 pub use options::{HeadPlacement, OffloadOptions};
 pub use search::{Candidate, PluginRow, Survey};
+pub use widelane_plugin::abi;

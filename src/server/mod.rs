@@ -9,6 +9,7 @@ mod reply;
 mod request;
 mod routes;
 mod service;
+mod signals;
 mod worker;
 
 use std::net::TcpListener;
@@ -109,7 +110,7 @@ async fn listen(listener: TcpListener, service: Arc<Service>) -> std::io::Result
     let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|connection| drop(connection.set_nodelay(true)));
     let (close, closed) = oneshot::channel::<()>();
     let server = axum::serve(listener, routes::router(service)).with_graceful_shutdown(async { drop(closed.await) });
-    let mut signal = crate::os::stop_signals()?;
+    let mut signal = signals::stop_signals()?;
     let stopping = async {
         signal().await;
         tracing::info!("stopping when the answers in progress are done; stop again to cut them off");

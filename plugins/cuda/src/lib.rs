@@ -1,10 +1,6 @@
 //! widelane's CUDA plugin. This file is the C boundary; `docs/cuda.md` gives the design.
 
-#[path = "../../../src/offload/abi.rs"]
-mod abi;
 mod arguments;
-#[path = "../../boundary.rs"]
-mod boundary;
 mod compile;
 mod device;
 mod driver;
@@ -13,10 +9,10 @@ mod plan;
 mod state;
 mod weights;
 
-use abi::{Status, Text};
-use boundary::optional_text;
 use device::Device;
 use state::State;
+use widelane_plugin::abi::{self, Status, Text};
+use widelane_plugin::boundary::{self, optional_text};
 
 /// A status other than `OK`, and its message.
 #[derive(Debug)]
@@ -24,7 +20,7 @@ struct Failure(Status, String);
 
 type Result<T, E = Failure> = std::result::Result<T, E>;
 
-boundary::export_table!(exact: true);
+widelane_plugin::export_table!(exact: true);
 
 fn guarded(text: &mut Text, work: impl FnOnce() -> Result<()>) -> Status {
     boundary::guarded(text, || work().map_err(|Failure(status, message)| (status, message)))

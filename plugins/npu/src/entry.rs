@@ -10,7 +10,7 @@ use crate::head::Head;
 use crate::layers::{Part, State, scaled};
 use crate::{Result, spec};
 
-boundary::export_table!(exact: false);
+widelane_plugin::export_table!(exact: false);
 
 /// Gives an error the status `failure`.
 unsafe fn guarded(message: *mut Text, failure: Status, body: impl FnOnce() -> Result<()>) -> Status {

@@ -198,7 +198,7 @@ impl<'a> Graph<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gguf::TensorType;
+    use crate::quant::TensorType;
 
     #[test]
     fn the_hash_follows_weights_types_and_small_constants_but_not_the_rows_of_a_pass() {

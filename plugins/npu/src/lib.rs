@@ -2,26 +2,21 @@
 //!
 //! `entry` is the C boundary, `graphs` the arithmetic, and `layers` and `head` drive the graphs.
 
-#[path = "../../../src/offload/abi.rs"]
-mod abi;
 mod attention;
-#[path = "../../boundary.rs"]
-mod boundary;
 mod compiler;
 mod device;
 mod entry;
-#[allow(dead_code)]
-#[path = "../../../src/gguf/tensor_type.rs"]
-mod gguf;
 mod graphs;
 mod head;
 mod ir;
 mod layers;
 mod openvino;
-mod quant;
 mod spec;
 mod tally;
 mod weights;
+
+use widelane_plugin::{abi, boundary};
+use widelane_quant as quant;
 
 /// An error is a message for the user, with its cause and remedy.
 type Result<T, E = String> = std::result::Result<T, E>;

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ops::Range;
 use std::slice;
 
-use crate::gguf::TensorType;
+use crate::quant::TensorType;
 use crate::{Result, abi, quant};
 
 #[derive(Clone, Copy)]

@@ -49,7 +49,7 @@ fn round_row(values: &[f32], codes: &mut [u8]) -> Option<f16> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gguf::TensorType;
+    use crate::quant::TensorType;
 
     fn converted(ty: TensorType, data: &[u8], rows: usize, room: usize) -> Result<Vec<u8>> {
         let mut out = vec![0; converted_bytes(room, 64)];

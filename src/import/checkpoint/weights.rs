@@ -163,7 +163,7 @@ impl View {
     }
 
     pub fn into_tensor(self, name: String, adjust: Option<fn(f32) -> f32>) -> SourceTensor {
-        let info = TensorInfo { name, dims: self.shape.iter().rev().copied().collect(), ty: self.ty };
+        let info = TensorInfo::new(name, &Vec::from_iter(self.shape.iter().rev().copied()), self.ty);
         SourceTensor { info, read_at: Box::new(move |offset, out| self.read_at(offset, out)), adjust }
     }
 

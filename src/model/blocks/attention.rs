@@ -121,17 +121,17 @@ impl Attention {
 
     /// Projects `pass.input`, and appends to the caches. The queries are left in `pass.wide`.
     pub fn absorb(&self, pass: &mut Pass<'_, '_>) -> Result<()> {
-        let (engine, memory) = (&mut *pass.engine, &mut *pass.memory);
+        let (cpu, memory) = (&mut *pass.cpu, &mut *pass.memory);
         let [query, key, value] = self.inputs();
         let [keys, values] = &mut memory.narrow;
-        engine.enter("attn_qkv");
-        engine.project(&memory.input, Write::Replace, [(query, &mut memory.wide), (key, keys), (value, values)]);
+        cpu.enter("attn_qkv");
+        cpu.project(&memory.input, Write::Replace, [(query, &mut memory.wide), (key, keys), (value, values)]);
         let Some(own) = &self.keys else { return Ok(()) };
 
-        engine.enter("kv_store");
-        let (floats, angles) = (engine.floats(), &memory.angles[self.rope]);
+        cpu.enter("kv_store");
+        let (floats, angles) = (cpu.floats(), &memory.angles[self.rope]);
         let caches = pass.batch.states_mut(self.cache_layer).map(|(run, state)| (run, state.cache_mut()));
-        engine.store_kv(caches, [keys, if value.is_some() { values } else { keys }], |row, head, key, value| {
+        cpu.store_kv(caches, [keys, if value.is_some() { values } else { keys }], |row, head, key, value| {
             for (bias, values) in [(&own.key_bias, &mut *key), (&own.value_bias, &mut *value)] {
                 if let Some(bias) = bias {
                     floats.add_scaled(values, &bias[head * self.size..][..self.size], 1.0);
@@ -149,11 +149,11 @@ impl Attention {
 
     /// Attends with the queries in `pass.wide`, and leaves the output matrix's input in `pass.input`.
     pub fn emit(&self, pass: &mut Pass<'_, '_>) {
-        let (engine, memory) = (&mut *pass.engine, &mut *pass.memory);
-        let (floats, angles, size) = (engine.floats(), &memory.angles[self.rope], self.size);
+        let (cpu, memory) = (&mut *pass.cpu, &mut *pass.memory);
+        let (floats, angles, size) = (cpu.floats(), &memory.angles[self.rope], self.size);
         let query_stride = self.query.rows() / self.heads;
-        engine.enter("attention");
-        engine.map_rows(&mut memory.wide, self.query.rows(), |row, queries| {
+        cpu.enter("attention");
+        cpu.map_rows(&mut memory.wide, self.query.rows(), |row, queries| {
             if let Some(bias) = &self.query_bias {
                 floats.add_scaled(queries, bias, 1.0);
             }
@@ -167,11 +167,11 @@ impl Attention {
         });
         let caches = pass.batch.states(self.cache_layer).map(|(run, state)| (run, state.cache()));
         let shape = AttentionShape { heads: self.heads, size, query_stride };
-        engine.attend(shape, caches, &memory.wide, &mut memory.mixed);
+        cpu.attend(shape, caches, &memory.wide, &mut memory.mixed);
 
         let width = self.output.depth();
-        engine.enter("attn_output");
-        engine.fill(memory.input.reset(width, pass.batch.rows(), Matrix::forms([&self.output])), |row, out| {
+        cpu.enter("attn_output");
+        cpu.fill(memory.input.reset(width, pass.batch.rows(), Matrix::forms([&self.output])), |row, out| {
             out.copy_from_slice(&memory.mixed[row * width..][..width]);
             if self.gated {
                 let heads = memory.wide[row * self.query.rows()..].chunks_exact(query_stride);

@@ -63,27 +63,27 @@ impl Delta {
 
     /// Advances the states by `pass.input`, and leaves the output matrix's input in its place.
     pub fn mix(&self, pass: &mut Pass<'_, '_>, layer: usize) {
-        let (engine, memory) = (&mut *pass.engine, &mut *pass.memory);
+        let (cpu, memory) = (&mut *pass.cpu, &mut *pass.memory);
         let [qkv, gate, alpha, beta] = self.inputs().map(Some);
         let ([decays, strengths], gates) = (&mut memory.narrow, &mut memory.branch);
-        engine.enter("ssm_in");
+        cpu.enter("ssm_in");
         let products = [(qkv, &mut memory.wide), (gate, gates), (alpha, decays), (beta, strengths)];
-        engine.project(&memory.input, Write::Replace, products);
+        cpu.project(&memory.input, Write::Replace, products);
 
-        engine.enter("delta_rule");
-        engine.map_rows(decays, self.shape.value_heads, |_, decays| {
+        cpu.enter("delta_rule");
+        cpu.map_rows(decays, self.shape.value_heads, |_, decays| {
             for ((decay, rate), bias) in decays.iter_mut().zip(&self.decay_rates).zip(&self.decay_biases) {
                 *decay = exp(rate * softplus(*decay + bias));
             }
         });
-        engine.map_rows(strengths, 1, |_, strength| strength[0] = sigmoid(strength[0]));
+        cpu.map_rows(strengths, 1, |_, strength| strength[0] = sigmoid(strength[0]));
         let states = pass.batch.states_mut(layer).map(|(run, state)| (run, state.recurrent_mut()));
         let inputs = DeltaInputs { channels: &mut memory.wide, decays, strengths };
-        engine.delta(self.shape, (&self.taps, self.norm.epsilon), states, inputs, &mut memory.mixed);
+        cpu.delta(self.shape, (&self.taps, self.norm.epsilon), states, inputs, &mut memory.mixed);
 
-        let (floats, width) = (engine.floats(), self.output.depth());
-        engine.enter("ssm_out");
-        engine.fill(memory.input.reset(width, pass.batch.rows(), Matrix::forms([&self.output])), |row, out| {
+        let (floats, width) = (cpu.floats(), self.output.depth());
+        cpu.enter("ssm_out");
+        cpu.fill(memory.input.reset(width, pass.batch.rows(), Matrix::forms([&self.output])), |row, out| {
             out.copy_from_slice(&memory.mixed[row * width..][..width]);
             out.chunks_exact_mut(self.shape.size).for_each(|head| self.norm.apply(floats, head));
             floats.gate(Activation::Silu, out, &memory.branch[row * width..][..width]);

@@ -2,7 +2,7 @@
 
 use super::ffn::Ffn;
 use crate::Result;
-use crate::cpu::{Buffer, Engine, Matrix, Write, exp};
+use crate::cpu::{Buffer, Cpu, Matrix, Write, exp};
 use crate::model::loader::{Loader, Norm};
 use crate::model::pass::Memory;
 
@@ -43,26 +43,26 @@ impl Experts {
     }
 
     /// Routes by the residual under `router_norm`, and runs the experts on it under `input_norm`.
-    pub fn run(&self, engine: &mut Engine, memory: &mut Memory, router_norm: &Norm, input_norm: &Norm) {
+    pub fn run(&self, cpu: &mut Cpu, memory: &mut Memory, router_norm: &Norm, input_norm: &Norm) {
         let Memory { residual, input, hidden, routing, .. } = memory;
-        let (floats, width, experts) = (engine.floats(), self.router.depth(), self.router.rows());
+        let (floats, width, experts) = (cpu.floats(), self.router.depth(), self.router.rows());
         let tokens = residual.len() / width;
-        engine.enter("router");
+        cpu.enter("router");
         input.reset(width, tokens, Matrix::forms([&self.router]));
-        engine.fill(input, |token, out| router_norm.copy_row(floats, residual, token, out));
-        engine.project(input, Write::Replace, [(Some(&self.router), &mut routing.scores)]);
-        engine.map_rows(routing.picks.resized(tokens * self.used * 2), self.used * 2, |token, picks| {
+        cpu.fill(input, |token, out| router_norm.copy_row(floats, residual, token, out));
+        cpu.project(input, Write::Replace, [(Some(&self.router), &mut routing.scores)]);
+        cpu.map_rows(routing.picks.resized(tokens * self.used * 2), self.used * 2, |token, picks| {
             self.pick(&routing.scores[token * experts..][..experts], picks.as_chunks_mut().0);
         });
         routing.sort_by_expert(experts, self.used);
 
-        engine.enter("experts_gate_up");
+        cpu.enter("experts_gate_up");
         let forms = Matrix::forms([&self.ffn.gate, &self.ffn.up]);
         input.reset_by_expert(width, routing.counts.iter().copied().enumerate(), forms);
-        engine.fill(input, |slot, out| input_norm.copy_row(floats, residual, routing.token_of_slot[slot], out));
-        self.ffn.expand(engine, input, hidden);
-        engine.enter("experts_down");
-        engine.project(hidden, Write::Replace, [(Some(&self.ffn.down), &mut routing.outputs)]);
+        cpu.fill(input, |slot, out| input_norm.copy_row(floats, residual, routing.token_of_slot[slot], out));
+        self.ffn.expand(cpu, input, hidden);
+        cpu.enter("experts_down");
+        cpu.project(hidden, Write::Replace, [(Some(&self.ffn.down), &mut routing.outputs)]);
     }
 
     /// The best experts, the lower number winning a tie, weighted by the softmax of their scores alone.

@@ -1,7 +1,7 @@
 //! The gated feed-forward network: one, or a stack of experts.
 
 use crate::Result;
-use crate::cpu::{Activation, Activations, Engine, Matrix};
+use crate::cpu::{Activation, Activations, Cpu, Matrix};
 use crate::model::loader::Loader;
 
 pub struct Ffn {
@@ -28,7 +28,7 @@ impl Ffn {
     }
 
     /// Fills `hidden`, which is the input of `down`.
-    pub fn expand(&self, engine: &mut Engine, input: &Activations, hidden: &mut Activations) {
-        engine.gated(input, [&self.gate, &self.up], self.activation, hidden, Matrix::forms([&self.down]));
+    pub fn expand(&self, cpu: &mut Cpu, input: &Activations, hidden: &mut Activations) {
+        cpu.gated(input, [&self.gate, &self.up], self.activation, hidden, Matrix::forms([&self.down]));
     }
 }

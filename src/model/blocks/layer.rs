@@ -7,7 +7,7 @@ use super::ffn::Ffn;
 use super::per_layer::PerLayerInput;
 use super::rope::Rope;
 use crate::Result;
-use crate::cpu::{Activations, Buffer, Engine, Matrix, Write, sigmoid};
+use crate::cpu::{Activations, Buffer, Cpu, Matrix, Write, sigmoid};
 use crate::model::loader::{Loader, Norm};
 use crate::model::pass::{Memory, Pass};
 
@@ -141,7 +141,7 @@ impl Layer {
     pub fn forward(&self, pass: &mut Pass<'_, '_>, last_state: bool) -> Result<()> {
         let output = match &self.mixer {
             Mixer::Attention(attention) => {
-                normalize(pass.engine, pass.memory, &self.mixer_norm, attention.inputs().into_iter().flatten());
+                normalize(pass.cpu, pass.memory, &self.mixer_norm, attention.inputs().into_iter().flatten());
                 attention.absorb(pass)?;
                 if last_state {
                     pass.keep_wanted_rows();
@@ -153,64 +153,64 @@ impl Layer {
                 &attention.output
             }
             Mixer::Delta(delta) => {
-                normalize(pass.engine, pass.memory, &self.mixer_norm, delta.inputs());
+                normalize(pass.cpu, pass.memory, &self.mixer_norm, delta.inputs());
                 delta.mix(pass, self.index);
                 &delta.output
             }
         };
-        let (engine, memory) = (&mut *pass.engine, &mut *pass.memory);
+        let (cpu, memory) = (&mut *pass.cpu, &mut *pass.memory);
         add_product(
-            engine,
+            cpu,
             &memory.input,
             output,
             self.mixer_post_norm.as_ref(),
             &mut memory.branch,
             &mut memory.residual,
         );
-        self.feed_forward(engine, memory);
+        self.feed_forward(cpu, memory);
         if let Some(per_layer) = &self.per_layer_input {
-            per_layer.add(engine, memory, self.index);
+            per_layer.add(cpu, memory, self.index);
         }
         if let Some(scale) = self.output_scale {
-            let floats = engine.floats();
-            engine.map_rows(&mut memory.residual, output.rows(), |_, row| floats.scale(row, scale));
+            let floats = cpu.floats();
+            cpu.map_rows(&mut memory.residual, output.rows(), |_, row| floats.scale(row, scale));
         }
         Ok(())
     }
 
-    fn feed_forward(&self, engine: &mut Engine, memory: &mut Memory) {
+    fn feed_forward(&self, cpu: &mut Cpu, memory: &mut Memory) {
         let norms = self.branch_norms.as_ref();
         if let Some(experts) = &self.experts {
             let (router, input) =
                 norms.map_or((&self.ffn_norm, &self.ffn_norm), |own| (&own.router, &own.experts_input));
-            experts.run(engine, memory, router, input);
+            experts.run(cpu, memory, router, input);
         }
         if let Some(dense) = &self.dense {
-            normalize(engine, memory, &self.ffn_norm, [&dense.gate, &dense.up].into_iter().chain(&self.dense_gate));
-            engine.enter("ffn_gate_up");
-            engine.project(&memory.input, Write::Replace, [(self.dense_gate.as_ref(), &mut memory.narrow[0])]);
-            dense.expand(engine, &memory.input, &mut memory.hidden);
-            engine.enter("ffn_down");
+            normalize(cpu, memory, &self.ffn_norm, [&dense.gate, &dense.up].into_iter().chain(&self.dense_gate));
+            cpu.enter("ffn_gate_up");
+            cpu.project(&memory.input, Write::Replace, [(self.dense_gate.as_ref(), &mut memory.narrow[0])]);
+            dense.expand(cpu, &memory.input, &mut memory.hidden);
+            cpu.enter("ffn_down");
             let Memory { hidden, branch, residual, .. } = memory;
             match self.experts {
-                Some(_) => engine.project(hidden, Write::Replace, [(Some(&dense.down), branch)]),
-                None => add_product(engine, hidden, &dense.down, self.ffn_post_norm.as_ref(), branch, residual),
+                Some(_) => cpu.project(hidden, Write::Replace, [(Some(&dense.down), branch)]),
+                None => add_product(cpu, hidden, &dense.down, self.ffn_post_norm.as_ref(), branch, residual),
             }
         }
         if let Some(experts) = &self.experts {
-            self.add_experts(engine, memory, experts);
+            self.add_experts(cpu, memory, experts);
         }
     }
 
     /// Adds each token's experts, best first, and then the dense FFN's output, which is in `memory.branch`.
-    fn add_experts(&self, engine: &mut Engine, memory: &mut Memory, experts: &Experts) {
+    fn add_experts(&self, cpu: &mut Cpu, memory: &mut Memory, experts: &Experts) {
         let Memory { residual, branch, mixed, routing, narrow: [gates, _], .. } = memory;
-        let (floats, width) = (engine.floats(), experts.router.depth());
-        engine.enter("experts_sum");
+        let (floats, width) = (cpu.floats(), experts.router.depth());
+        cpu.enter("experts_sum");
         if let Some(norms) = &self.branch_norms {
-            engine.map_rows(branch, width, |_, row| norms.dense_output.apply(floats, row));
+            cpu.map_rows(branch, width, |_, row| norms.dense_output.apply(floats, row));
         }
-        engine.map_rows(mixed.resized(residual.len()), width, |token, sum| {
+        cpu.map_rows(mixed.resized(residual.len()), width, |token, sum| {
             sum.fill(0.0);
             experts.outputs(routing, token).for_each(|(output, weight)| floats.add_scaled(sum, output, weight));
             if let Some(norms) = &self.branch_norms {
@@ -221,7 +221,7 @@ impl Layer {
                 floats.add_scaled(sum, &branch[token * width..][..width], weight);
             }
         });
-        add_rows(engine, mixed, width, self.ffn_post_norm.as_ref(), residual);
+        add_rows(cpu, mixed, width, self.ffn_post_norm.as_ref(), residual);
     }
 }
 
@@ -240,21 +240,16 @@ impl BranchNorms {
 }
 
 /// Makes `memory.input` the normalised residual, in the forms that its `readers` need.
-pub fn normalize<'a>(
-    engine: &mut Engine,
-    memory: &mut Memory,
-    norm: &Norm,
-    readers: impl IntoIterator<Item = &'a Matrix>,
-) {
-    let (floats, width) = (engine.floats(), norm.weights.len());
-    engine.enter("norm");
+pub fn normalize<'a>(cpu: &mut Cpu, memory: &mut Memory, norm: &Norm, readers: impl IntoIterator<Item = &'a Matrix>) {
+    let (floats, width) = (cpu.floats(), norm.weights.len());
+    cpu.enter("norm");
     memory.input.reset(width, memory.residual.len() / width, Matrix::forms(readers));
-    engine.fill(&mut memory.input, |token, out| norm.copy_row(floats, &memory.residual, token, out));
+    cpu.fill(&mut memory.input, |token, out| norm.copy_row(floats, &memory.residual, token, out));
 }
 
 /// Adds a product to the residual. With a norm between them, it goes through `spare`.
 pub fn add_product(
-    engine: &mut Engine,
+    cpu: &mut Cpu,
     input: &Activations,
     matrix: &Matrix,
     norm: Option<&Norm>,
@@ -262,17 +257,17 @@ pub fn add_product(
     residual: &mut Buffer,
 ) {
     if norm.is_some() {
-        engine.project(input, Write::Replace, [(Some(matrix), spare)]);
-        add_rows(engine, spare, matrix.rows(), norm, residual);
+        cpu.project(input, Write::Replace, [(Some(matrix), spare)]);
+        add_rows(cpu, spare, matrix.rows(), norm, residual);
     } else {
-        engine.project(input, Write::Add, [(Some(matrix), residual)]);
+        cpu.project(input, Write::Add, [(Some(matrix), residual)]);
     }
 }
 
-fn add_rows(engine: &mut Engine, rows: &mut [f32], width: usize, norm: Option<&Norm>, residual: &mut [f32]) {
-    let floats = engine.floats();
+fn add_rows(cpu: &mut Cpu, rows: &mut [f32], width: usize, norm: Option<&Norm>, residual: &mut [f32]) {
+    let floats = cpu.floats();
     if let Some(norm) = norm {
-        engine.map_rows(rows, width, |_, row| norm.apply(floats, row));
+        cpu.map_rows(rows, width, |_, row| norm.apply(floats, row));
     }
-    engine.map_rows(residual, width, |token, sums| floats.add_scaled(sums, &rows[token * width..][..width], 1.0));
+    cpu.map_rows(residual, width, |token, sums| floats.add_scaled(sums, &rows[token * width..][..width], 1.0));
 }

@@ -1,7 +1,7 @@
 //! Gemma's per-layer embeddings: a small extra input for each layer, from the token and from its main embedding.
 
 use crate::Result;
-use crate::cpu::{Activation, Engine, Matrix, Write};
+use crate::cpu::{Activation, Cpu, Matrix, Write};
 use crate::model::loader::{Loader, Norm, Table};
 use crate::model::pass::Memory;
 
@@ -31,13 +31,13 @@ impl PerLayerEmbedding {
     }
 
     /// Mixes the table's rows, which are in `memory.per_layer`, with a projection of the embeddings.
-    pub fn mix(&self, engine: &mut Engine, memory: &mut Memory) {
+    pub fn mix(&self, cpu: &mut Cpu, memory: &mut Memory) {
         let Memory { residual, input, branch, per_layer, .. } = memory;
-        let (floats, width, size) = (engine.floats(), self.projection.depth(), self.norm.weights.len());
+        let (floats, width, size) = (cpu.floats(), self.projection.depth(), self.norm.weights.len());
         input.reset(width, residual.len() / width, Matrix::forms([&self.projection]));
-        engine.fill(input, |token, out| out.copy_from_slice(&residual[token * width..][..width]));
-        engine.project(input, Write::Replace, [(Some(&self.projection), branch)]);
-        engine.map_rows(branch, size, |index, projected| {
+        cpu.fill(input, |token, out| out.copy_from_slice(&residual[token * width..][..width]));
+        cpu.project(input, Write::Replace, [(Some(&self.projection), branch)]);
+        cpu.map_rows(branch, size, |index, projected| {
             floats.scale(projected, 1.0 / (width as f32).sqrt());
             self.norm.apply(floats, projected);
             floats.add_scaled(projected, &per_layer[index * size..][..size], (size as f32).sqrt());
@@ -57,18 +57,18 @@ impl PerLayerInput {
         }))
     }
 
-    pub fn add(&self, engine: &mut Engine, memory: &mut Memory, layer: usize) {
+    pub fn add(&self, cpu: &mut Cpu, memory: &mut Memory, layer: usize) {
         let Memory { residual, input, hidden, narrow: [gates, _], per_layer, branch, .. } = memory;
-        let (floats, width, size) = (engine.floats(), self.gate.depth(), self.gate.rows());
+        let (floats, width, size) = (cpu.floats(), self.gate.depth(), self.gate.rows());
         let tokens = residual.len() / width;
-        engine.enter("per_layer_input");
+        cpu.enter("per_layer_input");
         input.reset(width, tokens, Matrix::forms([&self.gate]));
-        engine.fill(input, |token, out| out.copy_from_slice(&residual[token * width..][..width]));
-        engine.project(input, Write::Replace, [(Some(&self.gate), gates)]);
-        engine.fill(hidden.reset(size, tokens, Matrix::forms([&self.projection])), |token, out| {
+        cpu.fill(input, |token, out| out.copy_from_slice(&residual[token * width..][..width]));
+        cpu.project(input, Write::Replace, [(Some(&self.gate), gates)]);
+        cpu.fill(hidden.reset(size, tokens, Matrix::forms([&self.projection])), |token, out| {
             out.copy_from_slice(&per_layer[token * (per_layer.len() / tokens) + layer * size..][..size]);
             floats.gate(Activation::Gelu, out, &gates[token * size..][..size]);
         });
-        super::layer::add_product(engine, hidden, &self.projection, Some(&self.norm), branch, residual);
+        super::layer::add_product(cpu, hidden, &self.projection, Some(&self.norm), branch, residual);
     }
 }

@@ -1,0 +1,263 @@
+//! Chooses a kernel from the table for each tensor type and phase, and remembers why.
+
+pub mod host;
+mod timing_cache;
+pub mod trials;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use crate::dispatch::timing_cache::TimingCache;
+use crate::dispatch::trials::{KernelTrial, find_kernel, loop_results};
+use crate::drivers::floats::Floats;
+use crate::{Host, Isa};
+use widelane_base::gguf::TensorType;
+use widelane_base::{Error, Result};
+use widelane_kernels::layout::is_float;
+use widelane_kernels::{MatmulFn, Phase, Signature, TABLE};
+
+/// A narrower GEMM must take less than this share of a wider one's time to be chosen.
+const PREFILL_TIE: f64 = 0.95;
+/// A matvec is timed in cache but will wait for memory, and the prefetches that slow it in one speed it in the other.
+const DECODE_TIE: f64 = 0.6;
+/// Kernels to treat as absent, such as `Q4_K:prefill:avx2,Q6_K:decode:avx2`. It shows what the report would catch.
+const WITHOUT_VARIABLE: &str = "WIDELANE_WITHOUT_KERNELS";
+
+/// The float loops that the report follows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Operation {
+    Attention,
+    Convolution,
+    DeltaRule,
+    Elementwise,
+}
+
+impl Operation {
+    pub const ALL: [Self; 4] = [Self::Attention, Self::Convolution, Self::DeltaRule, Self::Elementwise];
+
+    pub fn name(self) -> &'static str {
+        ["attention", "convolution", "delta_rule", "elementwise"][self as usize]
+    }
+}
+
+/// A candidate's speed on a panel in cache.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Timing {
+    /// The candidate.
+    pub isa: Isa,
+    /// Billions of multiply-adds a second, on one thread.
+    pub gmacs: f64,
+}
+
+/// Which instruction set was chosen for a job, and why.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Choice {
+    /// The one chosen.
+    pub isa: Isa,
+    /// The widest that the host allows for the job. It follows from the CPU's features, not from the table.
+    pub widest: Isa,
+    /// Why they differ, or what else a user should know; empty if there is nothing to say.
+    pub reason: String,
+    /// Whether `isa` is the widest, or narrower on purpose.
+    pub explained: bool,
+    /// Empty unless several candidates were timed.
+    pub timings: Vec<Timing>,
+}
+
+pub struct Dispatch {
+    host: Host,
+    /// The widest that may be used, if the user named one.
+    limit: Option<Isa>,
+    /// `None` takes the widest kernel with no timing.
+    timings: Option<TimingCache>,
+    without: Vec<String>,
+    matmuls: BTreeMap<(TensorType, Phase), (MatmulFn, Choice)>,
+}
+
+impl Dispatch {
+    /// With `timed`, and no `limit`, candidates are timed once and the results kept under `cache_dir`.
+    pub fn new(limit: Option<Isa>, timed: bool, cache_dir: Option<PathBuf>) -> Result<Self> {
+        let host = Host::detect();
+        if let Some(isa) = limit.filter(|isa| !host.isas.contains(isa)) {
+            let known: Vec<String> = host.isas.iter().map(Isa::to_string).collect();
+            let (missing, known) = (isa.missing_features().join(", "), known.join(", "));
+            return Err(Error::Unsupported(format!(
+                "this CPU cannot run {isa}: it lacks {missing}; it can run {known}"
+            )));
+        }
+        let timings = (timed && limit.is_none()).then(|| TimingCache::open(cache_dir, &host));
+        let without = std::env::var(WITHOUT_VARIABLE).unwrap_or_default().split(',').map(str::to_owned).collect();
+        Ok(Self { host, limit, timings, without, matmuls: BTreeMap::new() })
+    }
+
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
+    pub(crate) fn matmul(&mut self, ty: TensorType, phase: Phase) -> MatmulFn {
+        self.entry(ty, phase).0
+    }
+
+    pub fn choice(&mut self, ty: TensorType, phase: Phase) -> Choice {
+        self.entry(ty, phase).1.clone()
+    }
+
+    /// Runs the chosen kernel on a small input, and returns what it says of itself.
+    pub fn try_out(&mut self, ty: TensorType, phase: Phase) -> Signature {
+        small_trials(ty, phase)[0].switch_to(self.matmul(ty, phase)).call()
+    }
+
+    fn entry(&mut self, ty: TensorType, phase: Phase) -> &(MatmulFn, Choice) {
+        if !self.matmuls.contains_key(&(ty, phase)) {
+            let chosen = self.choose_matmul(ty, phase);
+            self.matmuls.insert((ty, phase), chosen);
+        }
+        &self.matmuls[&(ty, phase)]
+    }
+
+    /// The host's instruction sets that add something to a job, widest first.
+    fn suited(&self, integer_phase: Option<Phase>) -> Vec<Isa> {
+        let adds = |isa: &Isa| match isa {
+            Isa::AvxVnni | Isa::Dotprod => integer_phase.is_some(),
+            Isa::I8mm => integer_phase == Some(Phase::Prefill),
+            _ => true,
+        };
+        self.host.isas.iter().copied().rev().filter(adds).collect()
+    }
+
+    fn allows(&self, isa: Isa) -> bool {
+        self.limit.is_none_or(|limit| isa <= limit)
+    }
+
+    fn choose_matmul(&mut self, ty: TensorType, phase: Phase) -> (MatmulFn, Choice) {
+        let suited = self.suited((!is_float(ty)).then_some(phase));
+        let scalar = find_kernel(ty, phase, Isa::Scalar).expect("every matrix type has a scalar kernel");
+        let mut checks = small_trials(ty, phase);
+        let mut results_of = |kernel| -> Vec<Vec<u32>> {
+            checks.iter_mut().map(|check| check.switch_to(kernel).run().to_vec()).collect()
+        };
+        let expected = results_of(scalar);
+
+        let (mut candidates, mut faults) = (Vec::new(), Vec::new());
+        for &isa in suited.iter().filter(|&&isa| isa != Isa::Scalar && self.allows(isa)) {
+            match find_kernel(ty, phase, isa).filter(|_| !self.without.contains(&format!("{ty}:{phase}:{isa}"))) {
+                None => faults.push(format!("the table has no {isa} kernel")),
+                Some(kernel) if results_of(kernel) == expected => candidates.push((isa, kernel)),
+                Some(_) => faults.push(format!("the {isa} kernel failed its check against scalar")),
+            }
+        }
+        let timings = match &mut self.timings {
+            Some(cache) if candidates.len() > 1 => {
+                let isas: Vec<Isa> = candidates.iter().map(|&(isa, _)| isa).collect();
+                cache.get_or_measure(&format!("{ty} {phase}"), &isas, || time(ty, phase, &candidates))
+            }
+            _ => Vec::new(),
+        };
+        let (isa, kernel) =
+            candidates.get(widest_of_the_fastest(phase, &timings)).copied().unwrap_or((Isa::Scalar, scalar));
+        (kernel, self.explain(&format!("{ty} {phase}"), isa, suited[0], &faults, timings))
+    }
+
+    /// The widest float loops that give scalar's bits.
+    pub fn floats(&self) -> (Floats, Choice) {
+        let of = |isa: Isa| TABLE.iter().find(|set| set.isa == isa).and_then(|set| Floats::of(set));
+        let scalar = of(Isa::Scalar).expect("the scalar loops run anywhere");
+        let (suited, expected) = (self.suited(None), loop_results(scalar));
+        let mut faults = Vec::new();
+        let mut chosen = (Isa::Scalar, scalar);
+        for &isa in suited.iter().filter(|&&isa| self.allows(isa)) {
+            match of(isa) {
+                None => faults.push(format!("the table has no {isa} loops")),
+                Some(floats) if loop_results(floats) == expected => {
+                    chosen = (isa, floats);
+                    break;
+                }
+                Some(_) => faults.push(format!("the {isa} loops failed their check against scalar")),
+            }
+        }
+        (chosen.1, self.explain("attention and the float loops", chosen.0, suited[0], &faults, Vec::new()))
+    }
+
+    fn explain(&self, job: &str, isa: Isa, widest: Isa, faults: &[String], timings: Vec<Timing>) -> Choice {
+        let has = |feature| self.host.features.contains(&feature);
+        let reason = if !faults.is_empty() {
+            tracing::warn!("{job} runs on {isa}: {}", faults.join("; "));
+            faults.join("; ")
+        } else if let Some(limit) = self.limit.filter(|_| isa != widest) {
+            format!("--isa {limit}")
+        } else if isa != widest {
+            format!("timed faster than {widest}")
+        } else if has("avx512f") && !has("avx512vnni") {
+            "this CPU has AVX-512 without VNNI, which the 512-bit kernels need".to_owned()
+        } else if cfg!(target_arch = "x86_64") && widest == Isa::Scalar {
+            format!("slow: this CPU lacks {}", Isa::Avx2.missing_features().join(", "))
+        } else {
+            String::new()
+        };
+        Choice { isa, widest, reason, explained: faults.is_empty(), timings }
+    }
+}
+
+fn trial(ty: TensorType, tokens: usize, groups: usize) -> KernelTrial {
+    KernelTrial::new(ty, Isa::Scalar, tokens, groups).expect("every matrix type has a scalar kernel")
+}
+
+fn small_trials(ty: TensorType, phase: Phase) -> Vec<KernelTrial> {
+    // Each tile that takes weights packed; then full and partial tiles that take them staged.
+    let batches: &[usize] = if phase == Phase::Decode { &[1] } else { &[2, 3, 4, 19] };
+    batches.iter().map(|&tokens| trial(ty, tokens, 1)).collect()
+}
+
+/// The index of the first timing, the widest being first, that ties with the best.
+fn widest_of_the_fastest(phase: Phase, timings: &[Timing]) -> usize {
+    let tie = if phase == Phase::Decode { DECODE_TIE } else { PREFILL_TIE };
+    let best = timings.iter().map(|timing| timing.gmacs).fold(0.0, f64::max);
+    timings.iter().position(|timing| timing.gmacs >= tie * best).unwrap_or(0)
+}
+
+/// Alternates the candidates for about 1 ms each, and keeps each one's best run.
+fn time(ty: TensorType, phase: Phase, candidates: &[(Isa, MatmulFn)]) -> Vec<Timing> {
+    let mut trial = trial(ty, if phase == Phase::Decode { 1 } else { 24 }, 2);
+    let mut best = vec![Duration::MAX; candidates.len()];
+    for _ in 0..4 {
+        for (best, &(_, kernel)) in best.iter_mut().zip(candidates) {
+            let turn = Instant::now();
+            while *best == Duration::MAX || turn.elapsed() < Duration::from_micros(250) {
+                let started = Instant::now();
+                std::hint::black_box(trial.switch_to(kernel).run());
+                *best = started.elapsed().min(*best);
+            }
+        }
+    }
+    let gmacs = |time: Duration| trial.multiply_adds() as f64 / time.as_nanos().max(1) as f64;
+    candidates.iter().zip(best).map(|(&(isa, _), time)| Timing { isa, gmacs: gmacs(time) }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_widest_wins_a_tie_and_loses_a_clear_defeat() {
+        let timings = |rates: [f64; 3]| rates.map(|gmacs| Timing { isa: Isa::Scalar, gmacs });
+        let pick = |rates| widest_of_the_fastest(Phase::Prefill, &timings(rates));
+        assert_eq!(pick([100.0, 103.0, 60.0]), 0);
+        assert_eq!(pick([100.0, 120.0, 122.0]), 1);
+        assert_eq!(pick([100.0, 90.0, 122.0]), 2);
+        assert_eq!(widest_of_the_fastest(Phase::Decode, &timings([100.0, 120.0, 122.0])), 0);
+        assert_eq!(widest_of_the_fastest(Phase::Decode, &timings([50.0, 120.0, 122.0])), 1);
+    }
+
+    #[test]
+    fn avx512_without_vnni_is_explained() {
+        let mut dispatch = Dispatch::new(None, false, None).unwrap();
+        dispatch.host.features = vec!["avx2", "avx512f"];
+        let choice = dispatch.explain("Q4_K decode", Isa::Avx2, Isa::Avx2, &[], Vec::new());
+        assert!(choice.explained && choice.reason.contains("without VNNI"), "{choice:?}");
+    }
+}

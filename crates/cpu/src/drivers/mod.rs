@@ -1,0 +1,7 @@
+//! Safe, parallel calls to the kernels. Each file adds its methods to [`Cpu`](cpu::Cpu).
+
+pub mod attention;
+pub mod cpu;
+pub mod delta;
+pub mod floats;
+pub mod matmul;

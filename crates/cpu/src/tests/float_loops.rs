@@ -1,0 +1,65 @@
+use super::guarded::Guarded;
+use super::{all_floats, assert_close, widen};
+use crate::dispatch::trials::{loop_results, random_floats};
+use crate::{Activation, Floats, Pairing, exp, sigmoid, softplus};
+
+/// Changes a row, given a second one.
+type RowLoop = dyn Fn(Floats, &mut [f32], &[f32]);
+
+#[test]
+fn every_loop_equals_scalar() {
+    let all = all_floats();
+    let scalar = loop_results(all[0].1);
+    assert!(scalar[..1000].iter().all(|&bits| f32::from_bits(bits).is_finite()));
+    for (isa, floats) in all {
+        assert!(loop_results(floats) == scalar, "{isa}");
+    }
+}
+
+#[test]
+fn transcendentals_are_accurate_and_carry_nan() {
+    for x in (-6300..8700).map(|step| step as f32 / 100.0) {
+        let wide = f64::from(x);
+        assert_close(&[exp(x)], &[wide.exp()], 3e-7, "exp");
+        assert_close(&[sigmoid(x)], &[1.0 / (1.0 + (-wide).exp())], 5e-7, "sigmoid");
+        assert_close(&[softplus(x)], &[wide.exp().ln_1p()], 1e-6, "softplus");
+    }
+    assert_eq!([exp(f32::NEG_INFINITY), exp(0.0), sigmoid(1e30)], [0.0, 1.0, 1.0]);
+    assert!([exp, sigmoid, softplus].iter().all(|function| function(f32::NAN).is_nan()));
+}
+
+#[test]
+fn row_loops_match_their_formulas() {
+    const LEN: usize = 80;
+    let (values, others) = (random_floats(1, LEN), random_floats(2, LEN));
+    let (x, y) = (widen(&values), widen(&others));
+    let check = |what: &str, expected: &dyn Fn(usize) -> f64, run: &RowLoop| {
+        for (isa, floats) in all_floats() {
+            let (mut row, mut others) = (Guarded::copy_of(&values), Guarded::copy_of(&others));
+            run(floats, row.values(), others.values());
+            assert_close(row.values(), &(0..LEN).map(expected).collect::<Vec<_>>(), 1e-6, &format!("{what} on {isa}"));
+        }
+    };
+
+    let root = (x.iter().map(|x| x * x).sum::<f64>() / LEN as f64 + 0.25).sqrt();
+    check("norm", &|i| x[i] / root * y[i], &|floats, row, weights| floats.rms_norm(row, Some(weights), 0.25));
+    check("sum", &|i| x[i] + 0.5 * y[i], &|floats, row, others| floats.add_scaled(row, others, 0.5));
+    check("cap", &|i| 1.5 * (x[i] / 1.5).tanh(), &|floats, row, _| assert!(floats.finish_logits(row, Some(1.5)).0));
+
+    let logistic = |y: f64| 1.0 / (1.0 + (-y).exp());
+    let gelu = |y: f64| 0.5 * y * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (y + 0.044715 * y.powi(3))).tanh());
+    check("sigmoid", &|i| x[i] * logistic(y[i]), &|floats, row, gates| floats.gate(Activation::Sigmoid, row, gates));
+    check("silu", &|i| x[i] * y[i] * logistic(y[i]), &|floats, row, gates| floats.gate(Activation::Silu, row, gates));
+    check("gelu", &|i| x[i] * gelu(y[i]), &|floats, row, gates| floats.gate(Activation::Gelu, row, gates));
+
+    // 20 pairs rotate, and the other 40 values stay.
+    let turn = |i: usize, pair: usize, partner: usize| match i {
+        40.. => x[i],
+        _ => x[i] * y[pair] + x[partner] * y[20 + pair] * if partner > i { -1.0 } else { 1.0 },
+    };
+    check("adjacent", &|i| turn(i, i / 2, i ^ 1), &|floats, row, angles| {
+        floats.rotate(Pairing::Adjacent, row, &angles[..40])
+    });
+    let halves = |i: usize| turn(i, i % 20, (i + 20) % 40);
+    check("halves", &halves, &|floats, row, angles| floats.rotate(Pairing::Halves, row, &angles[..40]));
+}

@@ -1,0 +1,202 @@
+use super::guarded::Guarded;
+use super::{all_floats, assert_close, bits, isas};
+use crate::dispatch::trials::{find_kernel, random_floats, random_rows, tame_floats};
+use crate::memory::activations::{Activations, Forms};
+use crate::{Buffer, Cpu, Dispatch, Isa, Matrix, Threads, Write, pack_matrices};
+use widelane_base::gguf::{Gguf, Metadata, TensorInfo, TensorType, Writer};
+use widelane_kernels::layout::{BLOCK, GROUP, MATRIX_TYPES, PANEL_ROWS, is_float, panel_bytes, row_bytes};
+use widelane_kernels::pack_panel;
+use widelane_kernels::{PanelJob, Phase, STREAMS, Signature};
+use widelane_quant::dequantize;
+
+fn depths(ty: TensorType) -> &'static [usize] {
+    if ty.block_len() == GROUP { &[256, 768] } else { &[32, 96, 576, 2880] }
+}
+
+fn activations(cpu: &mut Cpu, depth: usize, values: &[f32]) -> Activations {
+    let mut input = Activations::default();
+    input.reset(depth, values.len() / depth, Forms { floats: true, codes: true });
+    cpu.fill(&mut input, |token, row| row.copy_from_slice(&values[token * depth..][..depth]));
+    input
+}
+
+fn cpu(threads: usize) -> Cpu {
+    Cpu::new(Threads::exactly(threads), all_floats().pop().unwrap().1).unwrap()
+}
+
+/// The product in f64 of the dequantised rows with the values that the kernel is meant to see.
+fn reference(ty: TensorType, rows: &[u8], input: &Activations, values: &[f32]) -> Vec<f64> {
+    let depth = input.width();
+    let mut weights = vec![0.0; rows.len() / row_bytes(ty, depth) * depth];
+    dequantize(ty, rows, &mut weights);
+    let value = |token: usize, at: usize| {
+        let (group, block) = (&input.groups()[at / GROUP * input.tokens() + token], at % GROUP / BLOCK);
+        let rounded = f64::from(group.scales[block]) * f64::from(group.codes[block][at % BLOCK]);
+        if is_float(ty) { f64::from(values[token * depth + at]) } else { rounded }
+    };
+    let tokens = (0..input.tokens()).map(|token| (0..depth).map(|at| value(token, at)).collect::<Vec<_>>());
+    let dot = |row: &[f32], token: &[f64]| row.iter().zip(token).map(|(&weight, x)| f64::from(weight) * x).sum();
+    tokens.flat_map(|token| weights.chunks(depth).map(|row| dot(row, &token)).collect::<Vec<_>>()).collect()
+}
+
+/// Runs every kernel on a panel for each batch size, with a guard page after each buffer and garbage in the output.
+fn check_panel(cpu: &mut Cpu, ty: TensorType, rows: &[u8], depth: usize, values: &[f32], batches: &[usize]) {
+    let mut panel = vec![0; panel_bytes(ty, depth)];
+    pack_panel(ty, depth, rows, &mut panel);
+    let mut panel = Guarded::copy_of(&panel);
+    let mut run = |isa: Isa, input: &Activations| {
+        let (tokens, phase) = (input.tokens(), Phase::of_batch(input.tokens()));
+        let kernel = find_kernel(ty, phase, isa)?;
+        let (mut groups, mut floats) = (Guarded::copy_of(input.groups()), Guarded::copy_of(&values[..tokens * depth]));
+        let mut out = Guarded::copy_of(&vec![f32::NAN; tokens * PANEL_ROWS]);
+        let (panel, groups, floats) = (panel.pointer(), groups.pointer(), floats.pointer());
+        let job = PanelJob { panel, panels: 1, panel_stride: 0, depth, tokens, groups, group_stride: tokens, floats };
+        // SAFETY: the host has the instruction set, and the buffers have exactly the sizes that the job states.
+        let ran = unsafe { kernel(&job, out.pointer(), &mut bytemuck::zeroed_box()) };
+        assert_eq!(ran, Signature { isa, phase });
+        Some(out.values::<f32>().to_vec())
+    };
+
+    let all = activations(cpu, depth, values);
+    let scalar = run(Isa::Scalar, &all).unwrap();
+    assert_close(&scalar, &reference(ty, rows, &all, values), 1e-4, &format!("{ty}, depth {depth}"));
+    for &tokens in batches {
+        let input = activations(cpu, depth, &values[..tokens * depth]);
+        for isa in isas().into_iter().filter(|&isa| isa != Isa::Scalar || tokens == 1) {
+            if let Some(result) = run(isa, &input) {
+                assert_eq!(bits(&result), bits(&scalar[..result.len()]), "{ty} on {isa}, {depth} by {tokens}");
+            }
+        }
+    }
+}
+
+#[test]
+fn every_instruction_set_has_every_type() {
+    for (isa, ty, phase) in isas()
+        .into_iter()
+        .flat_map(|isa| MATRIX_TYPES.into_iter().flat_map(move |ty| Phase::ALL.map(|phase| (isa, ty, phase))))
+    {
+        let integers_only = matches!(isa, Isa::AvxVnni | Isa::Dotprod | Isa::I8mm);
+        let exempt = integers_only && is_float(ty) || (isa, phase) == (Isa::I8mm, Phase::Decode);
+        assert_eq!(find_kernel(ty, phase, isa).is_some(), !exempt, "{ty} {phase} {isa}");
+    }
+}
+
+#[test]
+fn kernels_equal_scalar_on_ragged_batches() {
+    let (mut cpu, every_batch) = (cpu(1), (1..=23).chain([33]).collect::<Vec<_>>());
+    for ty in MATRIX_TYPES {
+        for &depth in depths(ty) {
+            let batches: &[usize] = if depth <= 256 { &every_batch } else { &[1, 3, 11, 19] };
+            let values = random_floats(depth as u64, batches[batches.len() - 1] * depth);
+            check_panel(&mut cpu, ty, &random_rows(ty, 7, PANEL_ROWS, depth), depth, &values, batches);
+        }
+    }
+}
+
+#[test]
+fn several_panels_at_once_equal_one_at_a_time() {
+    let mut cpu = cpu(1);
+    for (ty, tokens) in MATRIX_TYPES.into_iter().flat_map(|ty| [1, 3, 17].map(|tokens| (ty, tokens))) {
+        let depth = depths(ty)[1];
+        let (values, bytes) = (random_floats(3, tokens * depth), panel_bytes(ty, depth));
+        let input = activations(&mut cpu, depth, &values);
+        // Every other panel is skipped, and the last ends at the guard page.
+        let mut packed = vec![0; (2 * STREAMS - 1) * bytes];
+        for (seed, panel) in (0..).zip(packed.chunks_mut(bytes)) {
+            pack_panel(ty, depth, &random_rows(ty, seed, PANEL_ROWS, depth), panel);
+        }
+        let mut packed = Guarded::copy_of(&packed);
+        let mut run = |isa: Isa, first: usize, panels: usize| {
+            let kernel = find_kernel(ty, Phase::of_batch(tokens), isa)?;
+            let job = input.job(packed.pointer::<u8>().wrapping_add(first * bytes), input.segments()[0]);
+            let job = PanelJob { panels, panel_stride: 2 * bytes, ..job };
+            let mut out = Guarded::copy_of(&vec![f32::NAN; panels * tokens * PANEL_ROWS]);
+            // SAFETY: the host has the instruction set, and the buffers hold the panels and outputs that the job states.
+            unsafe { kernel(&job, out.pointer(), &mut bytemuck::zeroed_box()) };
+            Some(out.values::<f32>().to_vec())
+        };
+        let expected: Vec<f32> = (0..STREAMS).flat_map(|panel| run(Isa::Scalar, 2 * panel, 1).unwrap()).collect();
+        assert!(expected.iter().all(|value| value.is_finite()));
+        for isa in isas() {
+            if let Some(result) = run(isa, 0, STREAMS) {
+                assert_eq!(bits(&result), bits(&expected), "{ty} on {isa}, {tokens} tokens");
+            }
+        }
+    }
+}
+
+#[test]
+fn extreme_codes_do_not_saturate() {
+    const DEPTH: usize = 256;
+    let mut cpu = cpu(1);
+    let signs =
+        |period: usize| (0..DEPTH).map(move |at| if (at / period).is_multiple_of(2) { 3000.0 } else { -3000.0 });
+    let constant = [3000.0, -3000.0, 0.0].into_iter().flat_map(|value| [value; DEPTH]);
+    let mut values = constant.chain([1, 2, 4, 16].into_iter().flat_map(signs)).collect::<Vec<f32>>().repeat(3);
+    for ty in MATRIX_TYPES {
+        // Each row has one byte throughout its codes and another throughout the last 18 bytes of each block, which
+        // hold Q6_K's scales.
+        const BYTES: [u8; 5] = [0x00, 0xff, 0x80, 0x7f, 0x77];
+        let mut rows = vec![0; PANEL_ROWS * row_bytes(ty, DEPTH)];
+        for (index, row) in rows.chunks_mut(row_bytes(ty, DEPTH)).enumerate() {
+            row.fill(BYTES[index % 5]);
+            if ty.block_len() == GROUP {
+                row[ty.block_bytes() - 18..].fill(BYTES[index / 5 % 5]);
+            }
+        }
+        tame_floats(ty, &mut rows);
+        // Rotating brings all positive and all negative activations to the matvec in turn.
+        for _ in 0..2 {
+            check_panel(&mut cpu, ty, &rows, DEPTH, &values, &[1, 2, 3, 7, 21]);
+            values.rotate_left(DEPTH);
+        }
+        values.rotate_right(2 * DEPTH);
+    }
+}
+
+#[test]
+fn whole_matrices_of_ragged_heights_agree_packed_or_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let (mut cpu, path) = (cpu(3), folder.path().join("matrix.gguf"));
+    for (ty, depth) in [(TensorType::Q4_K, 256), (TensorType::Q5_0, 96), (TensorType::F16, 32)] {
+        for (height, tokens) in [(1, 1), (7, 2), (9, 131), (24, 3), (257, 1), (257, 5), (1000, 1), (1000, 3)] {
+            let rows = random_rows(ty, height as u64, height, depth);
+            let mut writer =
+                Writer::create(&path, &Metadata::default(), &[TensorInfo::new("m", &[depth, height], ty)]).unwrap();
+            writer.write(&rows).unwrap();
+            writer.finish().unwrap();
+            let tensor = Gguf::open(&path).unwrap().tensors()[0].clone();
+            let values = random_floats(5, tokens * depth);
+            let input = activations(&mut cpu, depth, &values);
+
+            let mut results = Vec::new();
+            for isa in isas() {
+                let mut matrix =
+                    Matrix::new(tensor.clone(), 0..height, &mut Dispatch::new(Some(isa), false, None).unwrap());
+                let mut out = Buffer::default();
+                cpu.project(&input, Write::Replace, [(Some(&matrix), &mut out)]);
+                pack_matrices(&mut cpu, &mut [&mut matrix], |_| ()).unwrap();
+                cpu.project(&input, Write::Add, [(Some(&matrix), &mut out)]);
+                results.push(out.iter().map(|twice| twice / 2.0).collect::<Vec<_>>());
+            }
+            assert_close(&results[0], &reference(ty, &rows, &input, &values), 1e-4, &format!("{ty}, {height} rows"));
+            assert!(results.iter().all(|result| bits(result) == bits(&results[0])), "{ty}, {height} rows");
+        }
+    }
+}
+
+#[test]
+fn activations_round_to_the_nearest_code_and_carry_nan() {
+    let mut values = random_floats(9, GROUP);
+    values[40] = f32::NAN;
+    for (isa, floats) in all_floats() {
+        let input = activations(&mut Cpu::new(Threads::exactly(1), floats).unwrap(), GROUP, &values);
+        let group = &input.groups()[0];
+        assert!(group.scales[1].is_nan(), "{isa}");
+        for (code, value) in group.codes[0].iter().zip(&values) {
+            assert!((f32::from(*code) - value / group.scales[0]).abs() <= 0.5001, "{isa}");
+        }
+        assert_eq!(group.codes[0].iter().map(|code| code.unsigned_abs()).max(), Some(127));
+    }
+}

@@ -1,0 +1,4 @@
+//! Weight matrices: packing them, and sharing their panels among threads.
+
+pub mod deal;
+pub mod matrix;

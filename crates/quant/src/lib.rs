@@ -1,0 +1,25 @@
+//! The block formats of weights: their sizes, dequantisers and quantisers.
+
+mod dequantize;
+mod fit;
+mod iq3;
+#[rustfmt::skip]
+mod iq3_grids;
+mod lanes;
+mod quantize;
+mod tensor_type;
+
+pub use dequantize::{IQ4_VALUES, MXFP4_VALUES, can_dequantize, dequantize};
+pub use iq3::iq3_integers;
+pub use quantize::{largest_weight, quantize};
+pub use tensor_type::TensorType;
+
+/// The little-endian f16 at `offset`.
+fn f16_at(block: &[u8], offset: usize) -> f32 {
+    half::f16::from_le_bytes([block[offset], block[offset + 1]]).to_f32()
+}
+
+/// The little-endian u32 at `offset`.
+fn u32_at(block: &[u8], offset: usize) -> u32 {
+    u32::from_le_bytes(std::array::from_fn(|index| block[offset + index]))
+}

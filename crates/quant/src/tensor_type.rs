@@ -1,0 +1,105 @@
+//! The table of ggml's tensor types.
+
+use std::fmt;
+
+macro_rules! tensor_types {
+    ($($name:ident = $id:literal, $block_len:literal, $block_bytes:literal;)*) => {
+        /// How a tensor's values are stored: in blocks of [`block_len`](Self::block_len) along each row.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[allow(non_camel_case_types)]
+        #[non_exhaustive]
+        pub enum TensorType {
+            $(#[doc = concat!($block_len, " values in ", $block_bytes, " bytes.")] $name = $id,)*
+        }
+
+        impl TensorType {
+            /// The type that a file calls `id`, if ggml defines one.
+            pub const fn from_id(id: u32) -> Option<Self> {
+                match id {
+                    $($id => Some(Self::$name),)*
+                    _ => None,
+                }
+            }
+
+            /// The number of values in one block.
+            #[inline]
+            pub const fn block_len(self) -> usize {
+                match self {
+                    $(Self::$name => $block_len,)*
+                }
+            }
+
+            /// The size of one block.
+            #[inline]
+            pub const fn block_bytes(self) -> usize {
+                match self {
+                    $(Self::$name => $block_bytes,)*
+                }
+            }
+
+            /// The name that ggml gives the type, such as `Q4_K`.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$name => stringify!($name),)*
+                }
+            }
+        }
+    };
+}
+
+tensor_types! {
+    F32 = 0, 1, 4;
+    F16 = 1, 1, 2;
+    Q4_0 = 2, 32, 18;
+    Q4_1 = 3, 32, 20;
+    Q5_0 = 6, 32, 22;
+    Q5_1 = 7, 32, 24;
+    Q8_0 = 8, 32, 34;
+    Q8_1 = 9, 32, 36;
+    Q2_K = 10, 256, 84;
+    Q3_K = 11, 256, 110;
+    Q4_K = 12, 256, 144;
+    Q5_K = 13, 256, 176;
+    Q6_K = 14, 256, 210;
+    Q8_K = 15, 256, 292;
+    IQ2_XXS = 16, 256, 66;
+    IQ2_XS = 17, 256, 74;
+    IQ3_XXS = 18, 256, 98;
+    IQ1_S = 19, 256, 50;
+    IQ4_NL = 20, 32, 18;
+    IQ3_S = 21, 256, 110;
+    IQ2_S = 22, 256, 82;
+    IQ4_XS = 23, 256, 136;
+    I8 = 24, 1, 1;
+    I16 = 25, 1, 2;
+    I32 = 26, 1, 4;
+    I64 = 27, 1, 8;
+    F64 = 28, 1, 8;
+    IQ1_M = 29, 256, 56;
+    BF16 = 30, 1, 2;
+    TQ1_0 = 34, 256, 54;
+    TQ2_0 = 35, 256, 66;
+    MXFP4 = 39, 32, 17;
+    NVFP4 = 40, 64, 36;
+    Q1_0 = 41, 128, 18;
+    Q2_0 = 42, 64, 18;
+}
+
+impl TensorType {
+    /// The number that stands for this type in a file.
+    pub const fn id(self) -> u32 {
+        self as u32
+    }
+
+    /// The size of `values` values, which must be a whole number of blocks.
+    #[inline]
+    pub const fn bytes_for(self, values: usize) -> usize {
+        values / self.block_len() * self.block_bytes()
+    }
+}
+
+impl fmt::Display for TensorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
