@@ -8,11 +8,17 @@
 //! ```
 //!
 //! To run several sequences in one batch, use [`Model::forward`] with a [`Step`] for each.
+//!
+//! The default features are `server`, for the module of that name, and `cli`, for the program.
+
+// Some of the engine serves the server alone. The default build still finds what nothing uses.
+#![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
 
 mod generate;
 pub mod import;
 mod model;
 mod offload;
+#[cfg(feature = "server")]
 pub mod server;
 pub mod text;
 

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 /// Where the lm head runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum HeadPlacement {
     /// Wherever alternating timings say that it is faster.
