@@ -25,7 +25,10 @@ pub mod text;
 #[doc(hidden)]
 pub use cpu::KernelTrial;
 pub use cpu::{Isa, KvType};
-pub use generate::{Answer, EngineOptions, FinishReason, GenerateOptions, Sampler, SamplerOptions, Session};
+pub use generate::{
+    Answer, EngineOptions, Event, FinishReason, GenerateOptions, Logprobs, Prompt, Request, Sampler, SamplerOptions,
+    Sampling, Session, TokenLogprob, ToolChoice, Usage,
+};
 pub use model::{LoadOptions, Logits, Model, Sequence, Step, report};
 pub use offload::{HeadPlacement, OffloadOptions};
 use widelane_base::os;

@@ -1,6 +1,7 @@
 //! Choosing the next token from logits, the same way on every machine.
 
 use std::cmp::Ordering;
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
 use rand_chacha::ChaCha8Rng;
@@ -55,7 +56,7 @@ impl Default for SamplerOptions {
 }
 
 impl SamplerOptions {
-    fn validate(&self) -> Result<()> {
+    pub(super) fn validate(&self) -> Result<()> {
         let check = |name: &str, value: f32, in_range: bool, range: &str| match value.is_finite() && in_range {
             true => Ok(()),
             false => Err(Error::BadInput(format!("{name} must be {range}, not {value}"))),
@@ -133,6 +134,13 @@ impl Sampler {
         let mut key = [0; 32];
         key[..8].copy_from_slice(&seed.to_le_bytes());
         Ok(Self { options, seed, random: ChaCha8Rng::from_seed(key), adjustments: Vec::new(), candidates: Vec::new() })
+    }
+
+    /// Forbids these tokens, whatever bias they were given.
+    pub(super) fn forbid(&mut self, ids: impl IntoIterator<Item = u32>) {
+        let mut biases: BTreeMap<u32, f32> = self.options.logit_bias.drain(..).collect();
+        biases.extend(ids.into_iter().map(|id| (id, f32::NEG_INFINITY)));
+        self.options.logit_bias.extend(biases);
     }
 
     /// The seed in use, with which an unseeded answer can be repeated.

@@ -3,7 +3,11 @@
 use std::ops::ControlFlow;
 use std::time::Duration;
 
-use super::{Engine, EngineOptions, FinishReason, GenerateOptions, Stream, Writer};
+use super::{
+    Engine, EngineOptions, Event, EventReader, FinishReason, GenerateOptions, Generator, Prepared, Preparer, Request,
+    Stream,
+};
+use crate::text::{ChatTemplate, Message, ToolCall};
 use crate::{Logits, Model, Result, Sequence, Step};
 
 /// A finished answer.
@@ -12,10 +16,16 @@ use crate::{Logits, Model, Result, Sequence, Step};
 pub struct Answer {
     /// All the text that was streamed.
     pub text: String,
+    /// What a thinking model wrote before the text. [`Session::generate`] does not set it apart.
+    pub reasoning: String,
+    /// The tools that the model called. If the answer was cut off, so may the last call's arguments be.
+    pub tool_calls: Vec<ToolCall>,
     /// The tokens drawn, without the one that ends generation.
     pub ids: Vec<u32>,
     /// Why it ended.
     pub finish_reason: FinishReason,
+    /// How many tokens the prompt had.
+    pub prompt_tokens: usize,
     /// The prompt's tokens that did not have to be read.
     pub cached_tokens: usize,
     /// The tokens that were guessed ahead.
@@ -28,12 +38,55 @@ pub struct Answer {
     pub decode_time: Duration,
 }
 
+impl Answer {
+    /// The answer as the assistant's turn, to add to the conversation.
+    pub fn message(&self) -> Message {
+        let mut message = Message::assistant(&self.text);
+        message.reasoning_content = Some(self.reasoning.clone()).filter(|reasoning| !reasoning.is_empty());
+        message.tool_calls.clone_from(&self.tool_calls);
+        message
+    }
+
+    fn begun(prompt_tokens: usize) -> Self {
+        Self {
+            text: String::new(),
+            reasoning: String::new(),
+            tool_calls: Vec::new(),
+            ids: Vec::new(),
+            finish_reason: FinishReason::Cancelled,
+            prompt_tokens,
+            cached_tokens: 0,
+            drafted_tokens: 0,
+            accepted_tokens: 0,
+            prefill_time: Duration::ZERO,
+            decode_time: Duration::ZERO,
+        }
+    }
+
+    fn add(&mut self, event: &Event) {
+        match event {
+            Event::Text(text) => self.text += text,
+            Event::Reasoning(text) => self.reasoning += text,
+            Event::CallBegun { id, name } => self.tool_calls.push(ToolCall::new(id, name, "")),
+            Event::Arguments(text) => {
+                if let Some(call) = self.tool_calls.last_mut() {
+                    call.function.arguments += text;
+                }
+            }
+            Event::End { reason, .. } => self.finish_reason = *reason,
+            Event::Markup(_) | Event::Logprobs(_) | Event::Progress => {}
+        }
+    }
+}
+
 /// A sequence, and a cache of the earlier ones.
 pub struct Session<'m> {
     model: &'m Model,
     engine: Engine<'m>,
     sequence: Sequence,
     logits: Vec<f32>,
+    /// Made for the first request, since a session that is only fed tokens has no use for it.
+    preparer: Option<Preparer>,
 }
 
 impl<'m> Session<'m> {
@@ -48,7 +101,12 @@ impl<'m> Session<'m> {
     }
 
     fn with_engine(model: &'m Model, engine: Engine<'m>) -> Self {
-        Self { model, engine, sequence: model.sequence(), logits: Vec::new() }
+        Self { model, engine, sequence: model.sequence(), logits: Vec::new(), preparer: None }
+    }
+
+    /// Renders later requests' messages with `template`, in place of the one in the model's file.
+    pub fn set_chat_template(&mut self, template: ChatTemplate) {
+        self.preparer = Some(Preparer::new(self.model, Some(template)));
     }
 
     /// The tokens read so far.
@@ -62,6 +120,26 @@ impl<'m> Session<'m> {
         Ok(&self.logits)
     }
 
+    /// The assistant's next turn, with the model's own defaults. `messages` is the whole conversation so far.
+    pub fn chat(&mut self, messages: &[Message]) -> Result<Answer> {
+        self.respond(&Request::chat(messages), |_| ControlFlow::Continue(()))
+    }
+
+    /// Answers a request. What the session has already read of its prompt is not read again. `on_event` gets each event
+    /// as it becomes certain, and can break off, after which it gets only [`Event::End`].
+    pub fn respond(
+        &mut self,
+        request: &Request,
+        mut on_event: impl FnMut(&Event) -> ControlFlow<()>,
+    ) -> Result<Answer> {
+        let preparer = self.preparer.get_or_insert_with(|| Preparer::new(self.model, None));
+        let prepared = preparer.prepare(self.model, request)?;
+        self.answer(prepared, |events| match events {
+            [] => on_event(&Event::Progress),
+            _ => events.iter().try_for_each(&mut on_event),
+        })
+    }
+
     /// Answers `prompt`, which is the whole conversation so far: what the session has already read of it is not read
     /// again. `on_text` gets each piece of the answer as valid UTF-8, and can break off. It is also called with an empty
     /// piece between the passes over a long prompt.
@@ -71,18 +149,32 @@ impl<'m> Session<'m> {
         options: &GenerateOptions,
         mut on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Answer> {
-        let writer = Writer::new(self.model, prompt.to_vec(), options)?;
-        let mut stream = Stream::new(self.model, writer, std::mem::replace(&mut self.sequence, self.model.sequence()));
-        let (mut text, mut ids) = (String::new(), Vec::new());
+        let generator = Generator::new(self.model, prompt.to_vec(), options)?;
+        self.answer(Prepared { generator, reader: EventReader::new(prompt.len(), true) }, |events| match events {
+            [] => on_text(""),
+            _ => events.iter().try_for_each(|event| match event {
+                Event::Text(text) => on_text(text),
+                _ => ControlFlow::Continue(()),
+            }),
+        })
+    }
+
+    /// Calls `on_events` for each token, for each pass that gives none, and for what comes at the end.
+    fn answer(&mut self, prepared: Prepared, mut on_events: impl FnMut(&[Event]) -> ControlFlow<()>) -> Result<Answer> {
+        let Prepared { generator, mut reader } = prepared;
+        let mut answer = Answer::begun(generator.prompt().len());
+        let sequence = std::mem::replace(&mut self.sequence, self.model.sequence());
+        let mut stream = Stream::new(self.model, generator, sequence);
         let ending = 'answer: loop {
             self.engine.step(&mut [&mut stream]);
-            if stream.writer.pieces.is_empty() && stream.writer.ending.is_none() && on_text("").is_break() {
+            if stream.writer.pieces.is_empty() && stream.writer.ending.is_none() && on_events(&[]).is_break() {
                 break Ok(FinishReason::Cancelled);
             }
-            for piece in stream.writer.pieces.drain(..).filter(|piece| piece.id.is_some() || !piece.text.is_empty()) {
-                ids.extend(piece.id);
-                text += &piece.text;
-                if on_text(&piece.text).is_break() {
+            for piece in stream.writer.pieces.drain(..).filter(|piece| piece.id.is_some() || !piece.events.is_empty()) {
+                answer.ids.extend(piece.id);
+                let events = reader.read(vec![piece]);
+                events.iter().for_each(|event| answer.add(event));
+                if on_events(&events).is_break() {
                     break 'answer Ok(FinishReason::Cancelled);
                 }
             }
@@ -91,18 +183,21 @@ impl<'m> Session<'m> {
             }
         };
         let (work, elapsed) = (stream.work, stream.made.elapsed());
-        let prefill_time = work.prefill_time.unwrap_or(elapsed);
         self.engine.retire(&mut stream);
         self.sequence = stream.sequence;
+
+        let last = reader.finish(ending?, work.cached)?;
+        last.iter().for_each(|event| answer.add(event));
+        // There is nothing left to break off.
+        let _ = on_events(&last);
+        let prefill_time = work.prefill_time.unwrap_or(elapsed);
         Ok(Answer {
-            text,
-            ids,
-            finish_reason: ending?,
             cached_tokens: work.cached,
             drafted_tokens: work.drafted,
             accepted_tokens: work.accepted,
             prefill_time,
             decode_time: elapsed - prefill_time,
+            ..answer
         })
     }
 }

@@ -5,6 +5,7 @@
 mod error;
 mod fields;
 mod metrics;
+mod openai;
 mod reply;
 mod request;
 mod routes;

@@ -1,6 +1,6 @@
 //! The model and the queue that every request shares.
 
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
@@ -9,18 +9,15 @@ use tokio::sync::Semaphore;
 use super::ServerOptions;
 use super::metrics::Metrics;
 use super::worker::Job;
-use crate::generate::Grammars;
-use crate::text::ChatTemplate;
+use crate::generate::Preparer;
 use crate::{Model, Result};
 
 pub struct Service {
     pub model: Arc<Model>,
     pub name: String,
-    /// Or why there is none, in which case only plain completions work.
-    pub template: Result<ChatTemplate, String>,
+    pub preparer: Preparer,
     pub options: ServerOptions,
     pub metrics: Arc<Metrics>,
-    grammars: OnceLock<Grammars>,
     pub places: Arc<Semaphore>,
     pub jobs: mpsc::Sender<Job>,
     started: u64,
@@ -30,26 +27,20 @@ impl Service {
     pub fn new(model: Arc<Model>, options: &ServerOptions, jobs: mpsc::Sender<Job>) -> Result<Self> {
         model.tokenizer()?;
         let file_name = || model.file().path().file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        let template = model.chat_template().map_err(|error| error.to_string());
+        let preparer = Preparer::new(&model, None);
+        if let Some(why) = preparer.template_problem() {
+            tracing::warn!("only /v1/completions will work: {why}");
+        }
         Ok(Self {
             name: options.name.clone().unwrap_or_else(file_name),
-            template: template.inspect_err(|why| tracing::warn!("only /v1/completions will work: {why}")),
+            preparer,
             model,
             options: options.clone(),
             metrics: Arc::default(),
-            grammars: OnceLock::new(),
             places: Arc::new(Semaphore::new(options.parallel + options.queue)),
             jobs,
             started: unix_time(),
         })
-    }
-
-    /// Built for the first request that has a schema.
-    pub fn grammars(&self) -> Result<&Grammars> {
-        if let Some(grammars) = self.grammars.get() {
-            return Ok(grammars);
-        }
-        Grammars::new(self.model.tokenizer()?).map(|grammars| self.grammars.get_or_init(|| grammars))
     }
 
     pub fn description(&self) -> Value {

@@ -1,0 +1,177 @@
+//! From the tokens that are drawn to events, and where stop strings end them.
+//!
+//! Text goes through three stages. Stop strings that hold markup are looked for in all of it, control tokens included.
+//! The parser then sets reasoning and calls apart. The other stop strings are looked for in the text that is left.
+
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
+
+use super::Event;
+use crate::Result;
+use crate::text::{ReplyParser, ReplyPart, TextStream, Tokenizer};
+
+/// Mistral's templates insist on nine letters or digits.
+const CALL_ID_LENGTH: usize = 9;
+/// A parser's markers that are shorter than this are punctuation, which an answer may well hold.
+const SHORTEST_MARKER: usize = 3;
+
+pub(super) struct Transcript {
+    /// It has no stop strings, and only holds back half a character.
+    characters: TextStream,
+    markup_stops: MarkupStops,
+    /// Without one, everything is text.
+    parser: Option<ReplyParser>,
+    /// Control tokens whose text is passed on to the parser.
+    markers: Vec<u32>,
+    /// What the parser has been given and no event has shown, until the answer's text begins.
+    preamble: Option<String>,
+    text_stops: TextStream,
+    stops: Vec<String>,
+    /// Whether a control token has come whose text begins with a stop string, as `<|im_start|>` does with `<|im`.
+    stopped_by_token: bool,
+}
+
+impl Transcript {
+    pub fn new(tokenizer: &Tokenizer, stops: &[String], parser: Option<ReplyParser>) -> Result<Self> {
+        let markers: Vec<&str> = parser.iter().flat_map(ReplyParser::markers).collect();
+        let stops: Vec<String> = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
+        let (mut with_markup, mut plain) = (Vec::new(), Vec::new());
+        for stop in &stops {
+            let has_marker = markers.iter().any(|marker| marker.len() >= SHORTEST_MARKER && stop.contains(marker));
+            // The two ways of encoding differ only in whether a control token's text is that token.
+            let has_control_token = tokenizer.encode_markup(stop)? != tokenizer.encode_raw_prompt(stop)?;
+            if has_marker || has_control_token { &mut with_markup } else { &mut plain }.push(stop.clone());
+        }
+        Ok(Self {
+            characters: TextStream::default(),
+            markup_stops: MarkupStops { stream: TextStream::new(with_markup), shown: VecDeque::new() },
+            markers: markers.iter().filter_map(|marker| tokenizer.token_id(marker)).collect(),
+            preamble: parser.as_ref().filter(|parser| !parser.knows_calls()).map(|_| String::new()),
+            parser,
+            text_stops: TextStream::new(plain),
+            stops,
+            stopped_by_token: false,
+        })
+    }
+
+    /// Whether a token's text is kept from the parser and the user.
+    pub fn hides(&self, tokenizer: &Tokenizer, id: u32) -> bool {
+        tokenizer.is_control(id) && !self.markers.contains(&id)
+    }
+
+    /// Whether a stop string has come.
+    pub fn stopped(&self) -> bool {
+        self.stopped_by_token || self.markup_stops.stream.stopped() || self.text_stops.stopped()
+    }
+
+    /// Takes the next token, and returns the events that are now certain.
+    pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> Vec<Event> {
+        let (bytes, mut events) = (tokenizer.token_bytes(id), Vec::new());
+        let text = if self.hides(tokenizer, id) {
+            self.stopped_by_token |= self.stops.iter().any(|stop| bytes.starts_with(stop.as_bytes()));
+            self.markup_stops.push(&String::from_utf8_lossy(bytes), false)
+        } else {
+            self.markup_stops.push(&self.characters.push(bytes), true)
+        };
+        self.parse(text, &mut events);
+        events
+    }
+
+    /// Ends the answer, and returns what was held back.
+    pub fn finish(&mut self) -> Vec<Event> {
+        let (held, mut events) = (self.markup_stops.finish(), Vec::new());
+        self.parse(held, &mut events);
+        for part in self.parser.take().map(ReplyParser::finish).unwrap_or_default() {
+            self.add(part, &mut events);
+        }
+        add_text(Event::Text, self.text_stops.finish(), &mut events);
+        add_text(Event::Markup, self.preamble.take().unwrap_or_default(), &mut events);
+        events
+    }
+
+    fn parse(&mut self, text: String, events: &mut Vec<Event>) {
+        if let Some(preamble) = &mut self.preamble {
+            preamble.push_str(&text);
+        }
+        let parts = match &mut self.parser {
+            Some(parser) => parser.push(&text),
+            None => vec![ReplyPart::Text(text)],
+        };
+        for part in parts {
+            self.add(part, events);
+        }
+    }
+
+    fn add(&mut self, part: ReplyPart, events: &mut Vec<Event>) {
+        if self.text_stops.stopped() {
+            return;
+        }
+        match part {
+            ReplyPart::Reasoning(text) => {
+                self.add_markup_before(&text, events);
+                events.push(Event::Reasoning(text));
+            }
+            ReplyPart::Text(text) => {
+                self.add_markup_before(&text, events);
+                self.preamble = None;
+                add_text(Event::Text, self.text_stops.push(text.as_bytes()), events);
+            }
+            ReplyPart::Call(call) => {
+                // No stop string runs across a call, so what was held back for one goes first.
+                add_text(Event::Text, self.text_stops.finish(), events);
+                events.push(Event::CallBegun { id: random_id(CALL_ID_LENGTH), name: call.name });
+                events.push(Event::Arguments(call.arguments));
+            }
+        }
+    }
+
+    /// Shows what the parser left out on its way to `part`.
+    fn add_markup_before(&mut self, part: &str, events: &mut Vec<Event>) {
+        let Some(preamble) = &mut self.preamble else { return };
+        // The parser gives text out as soon as it can, so the part is near the end.
+        match preamble.rfind(part) {
+            Some(start) => {
+                add_text(Event::Markup, preamble[..start].to_owned(), events);
+                preamble.drain(..start + part.len());
+            }
+            None => preamble.clear(),
+        }
+    }
+}
+
+fn add_text(kind: fn(String) -> Event, text: String, events: &mut Vec<Event>) {
+    if !text.is_empty() {
+        events.push(kind(text));
+    }
+}
+
+/// Looks for stop strings in text of which only some is to be shown.
+struct MarkupStops {
+    stream: TextStream,
+    /// For each character that the stream holds back, whether it is to be shown.
+    shown: VecDeque<bool>,
+}
+
+impl MarkupStops {
+    fn push(&mut self, text: &str, shown: bool) -> String {
+        self.shown.extend(text.chars().map(|_| shown));
+        let certain = self.stream.push(text.as_bytes());
+        self.without_hidden(certain)
+    }
+
+    fn finish(&mut self) -> String {
+        let held = self.stream.finish();
+        self.without_hidden(held)
+    }
+
+    fn without_hidden(&mut self, mut text: String) -> String {
+        text.retain(|_| self.shown.pop_front() == Some(true));
+        text
+    }
+}
+
+/// Letters and digits that differ from call to call.
+pub(crate) fn random_id(len: usize) -> String {
+    let (digits, random) = (b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789", RandomState::new());
+    (0..len).map(|index| char::from(digits[random.hash_one(index) as usize % digits.len()])).collect()
+}
