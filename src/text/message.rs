@@ -22,24 +22,24 @@ pub enum Role {
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "SentMessage")]
 #[non_exhaustive]
 pub struct Message {
     /// Who speaks.
     pub role: Role,
     /// The text. In JSON it may also be null, or a list of text parts, which are joined by newlines.
-    #[serde(default, deserialize_with = "text_content")]
     pub content: String,
-    /// What a thinking model wrote before its answer.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// What a thinking model wrote before its answer. In JSON it may also be named `reasoning`.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub reasoning_content: Option<String>,
     /// The tools that the model called in this turn.
-    #[serde(default, deserialize_with = "null_as_empty", skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<ToolCall>,
     /// The call that a tool's result answers.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub tool_call_id: Option<String>,
     /// The name of the speaker or the tool.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
 }
 
@@ -49,7 +49,7 @@ pub struct Message {
 #[non_exhaustive]
 pub struct ToolCall {
     /// What the result will quote as its `tool_call_id`.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "null_as_default")]
     pub id: String,
     /// The function and its arguments.
     pub function: FunctionCall,
@@ -61,8 +61,36 @@ pub struct ToolCall {
 pub struct FunctionCall {
     /// The function's name.
     pub name: String,
-    /// The text of a JSON object.
+    /// The text of a JSON object. In JSON it may also be the object itself, or null.
+    #[serde(default, deserialize_with = "arguments_text")]
     pub arguments: String,
+}
+
+/// A message as clients send it. Some give the reasoning under both of its names.
+#[derive(Deserialize)]
+#[serde(expecting = "a message, with a role and content")]
+struct SentMessage {
+    role: Role,
+    #[serde(default, deserialize_with = "text_content")]
+    content: String,
+    reasoning_content: Option<String>,
+    #[serde(default)]
+    reasoning: Value,
+    #[serde(default)]
+    refusal: Value,
+    #[serde(default, deserialize_with = "null_as_default")]
+    tool_calls: Vec<ToolCall>,
+    tool_call_id: Option<String>,
+    name: Option<String>,
+}
+
+impl From<SentMessage> for Message {
+    fn from(sent: SentMessage) -> Self {
+        let SentMessage { role, content, reasoning_content, reasoning, refusal, tool_calls, tool_call_id, name } = sent;
+        let content = if content.is_empty() { refusal.as_str().unwrap_or_default().to_owned() } else { content };
+        let reasoning_content = reasoning_content.or_else(|| reasoning.as_str().map(str::to_owned));
+        Self { role, content, reasoning_content, tool_calls, tool_call_id, name }
+    }
 }
 
 impl Message {
@@ -91,18 +119,6 @@ impl Message {
     pub fn tool(call_id: impl Into<String>, text: impl Into<String>) -> Self {
         Self { tool_call_id: Some(call_id.into()), ..Self::new(Role::Tool, text) }
     }
-
-    /// The message as templates expect it: a call's arguments are an object, where the API has a string.
-    pub(super) fn for_template(&self) -> Value {
-        let mut message = serde_json::json!(self);
-        for (index, call) in self.tool_calls.iter().enumerate() {
-            let arguments = call.function.arguments.trim();
-            if let Ok(object) = serde_json::from_str(if arguments.is_empty() { "{}" } else { arguments }) {
-                message["tool_calls"][index]["function"]["arguments"] = Value::Object(object);
-            }
-        }
-        message
-    }
 }
 
 impl ToolCall {
@@ -117,12 +133,16 @@ fn text_content<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D:
         Value::Null => Ok(String::new()),
         Value::String(text) => Ok(text),
         Value::Array(parts) => {
-            let texts = parts.iter().map(|part| match (part["type"].as_str(), part["text"].as_str()) {
-                (Some("text"), Some(text)) => Ok(text),
-                _ => Err(D::Error::custom(format!(
-                    "a content part of type {} has no text; send only text",
-                    part["type"]
-                ))),
+            let texts = parts.iter().map(|part| {
+                let text = match part["type"].as_str() {
+                    Some("text" | "input_text" | "output_text") => part["text"].as_str(),
+                    Some("refusal") => part["refusal"].as_str(),
+                    _ => None,
+                };
+                let kind = &part["type"];
+                text.ok_or_else(|| {
+                    D::Error::custom(format!("a content part of type {kind} has no text; send only text"))
+                })
             });
             Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
         }
@@ -130,6 +150,14 @@ fn text_content<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D:
     }
 }
 
-fn null_as_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ToolCall>, D::Error> {
+fn arguments_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Ok(match Value::deserialize(deserializer)? {
+        Value::Null => "{}".to_owned(),
+        Value::String(text) => text,
+        other => other.to_string(),
+    })
+}
+
+fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(deserializer: D) -> Result<T, D::Error> {
     Ok(Option::deserialize(deserializer)?.unwrap_or_default())
 }

@@ -16,9 +16,12 @@ use super::python::MAX_DEPTH;
 pub(super) const FILTER: &str = "plain_copy";
 /// A `set` tag whose target has a dot, up to its equals sign.
 const TARGET: &str = r#"\{%[-+]?\s*set\b[^=%|.]*\.[^=%|]*="#;
+/// The same for a block whose text passes through a filter, which can put any value in its place.
+const FILTERED_BLOCK: &str = r#"\{%[-+]?\s*set\b[^=%|.]*\.[^=%|]*\|"#;
 const EXPRESSION: &str = r#"(?s:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^'"])*?"#;
 
-static START: LazyLock<Regex> = LazyLock::new(|| Regex::new(TARGET).expect("a constant"));
+static START: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(&format!("{TARGET}|{FILTERED_BLOCK}")).expect("a constant"));
 static TAG: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(&format!(r"({TARGET})({EXPRESSION})([-+]?%\}})")).expect("a constant"));
 

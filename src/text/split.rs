@@ -2,6 +2,8 @@
 
 use regex::Regex;
 
+use crate::Result;
+
 pub(super) enum Split {
     /// The whole text is one word.
     Never,
@@ -16,7 +18,7 @@ pub(super) enum Split {
 /// A published pre-tokenizer pattern, all of which end in `\s+(?!\S)|\s+`.
 ///
 /// That look-ahead would need a backtracking engine, which gives up on long runs of spaces. So the pattern is
-/// compiled with `\s+` alone, as a finite automaton, and `for_each` hands the last space to the next word.
+/// compiled with `\s+` alone, as a finite automaton, and `try_for_each` hands the last space to the next word.
 pub(super) struct Words {
     regex: Regex,
     /// White space up to a line end is a word of its own, which keeps its last character.
@@ -36,27 +38,28 @@ impl Split {
         Self::DigitsThenWords(Words::new(pattern, false))
     }
 
-    /// Visits the words of `text` in order. None is empty, and together they are `text`.
-    pub fn for_each(&self, text: &str, visit: &mut impl FnMut(&str)) {
+    /// Visits the words of `text` in order, until `visit` fails. None is empty, and together they are `text`.
+    pub fn try_for_each(&self, text: &str, visit: &mut impl FnMut(&str) -> Result<()>) -> Result<()> {
         match self {
-            Self::Never if text.is_empty() => {}
+            Self::Never if text.is_empty() => Ok(()),
             Self::Never => visit(text),
             Self::Lines => {
                 let mut start = 0;
                 for run in text.as_bytes().chunk_by(|a, b| (*a == b'\n') == (*b == b'\n')) {
-                    visit(&text[start..start + run.len()]);
+                    visit(&text[start..start + run.len()])?;
                     start += run.len();
                 }
+                Ok(())
             }
-            Self::Words(words) => words.for_each(text, visit),
+            Self::Words(words) => words.try_for_each(text, visit),
             Self::DigitsThenWords(words) => {
                 let mut start = 0;
                 for (at, digit) in text.match_indices(char::is_numeric) {
-                    words.for_each(&text[start..at], visit);
-                    visit(digit);
+                    words.try_for_each(&text[start..at], visit)?;
+                    visit(digit)?;
                     start = at + digit.len();
                 }
-                words.for_each(&text[start..], visit);
+                words.try_for_each(&text[start..], visit)
             }
         }
     }
@@ -69,7 +72,7 @@ impl Words {
         Self { regex, line_ends }
     }
 
-    fn for_each(&self, mut text: &str, visit: &mut impl FnMut(&str)) {
+    fn try_for_each(&self, mut text: &str, visit: &mut impl FnMut(&str) -> Result<()>) -> Result<()> {
         while !text.is_empty() {
             let mut end = self.regex.find(text).expect("each pattern matches any character").end();
             if end < text.len()
@@ -80,8 +83,9 @@ impl Words {
             {
                 end = last_start;
             }
-            visit(&text[..end]);
+            visit(&text[..end])?;
             text = &text[end..];
         }
+        Ok(())
     }
 }

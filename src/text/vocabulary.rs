@@ -146,6 +146,11 @@ impl Vocabulary {
         Some(self.slots[self.slot(bytes)]).filter(|&id| id != VACANT)
     }
 
+    /// The bytes of each token that [`find`](Self::find) can give.
+    pub fn ordinary_tokens(&self) -> impl Iterator<Item = &[u8]> {
+        self.slots.iter().filter(|&&id| id != VACANT).map(|&id| self.bytes(id))
+    }
+
     /// The token for one byte of a character that has none.
     pub fn byte_token(&self, byte: u8) -> Option<u32> {
         self.byte_tokens[usize::from(byte)].or_else(|| self.find(&[byte]))

@@ -1,31 +1,35 @@
 //! Text to token ids and back, by the vocabulary in a model file.
 
-use std::borrow::Cow;
+mod encoder;
+mod ends;
+mod pairs;
+
 use std::fmt;
+use std::sync::OnceLock;
+
+pub(super) use encoder::Encoder;
+use pairs::Pairs;
 
 use super::added::AddedTokens;
-use super::merge::{MergeOrder, Merger};
+use super::merge::MergeOrder;
 use super::prompt::check_size;
 use super::scheme::Scheme;
 use super::split::Split;
-use super::vocabulary::{Kind, SPACE_SIGN, Spelling, Vocabulary};
+use super::vocabulary::{Kind, Vocabulary};
 use crate::gguf::Metadata;
 use crate::{Error, Result};
 
-/// Tokens that end a turn. A file names at most three, and some files mark these as ordinary text.
-const TURN_ENDS: [&str; 11] = [
-    "<|endoftext|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<eos>",
-    "<end_of_turn>",
-    "<turn|>",
-    "<|tool_response>",
-    "<｜end▁of▁sentence｜>",
-];
+/// Which runs of text get a space before them. A run starts the prompt, or follows a token that was matched whole.
+#[derive(Clone, Copy)]
+enum SpacePrefix {
+    Never,
+    /// SentencePiece's own rule.
+    Always,
+    /// The tokenizers library's `Metaspace`, with the `prepend_scheme` "always".
+    UnlessSpaced,
+    /// The same with "first": only the prompt's first run, if it has no space.
+    AtTheStart,
+}
 
 /// A model's tokenizer: byte-level BPE, SentencePiece or Gemma 4's.
 pub struct Tokenizer {
@@ -37,8 +41,11 @@ pub struct Tokenizer {
     bos: Option<u32>,
     eos: Option<u32>,
     generation_ends: Vec<u32>,
+    suppressed: Vec<u32>,
     adds_bos: bool,
-    adds_space: bool,
+    space_prefix: SpacePrefix,
+    /// Built when the first long word comes.
+    pairs: OnceLock<Pairs>,
 }
 
 impl Tokenizer {
@@ -51,16 +58,9 @@ impl Tokenizer {
         }
         let named = |name| named_token(metadata, name, tokens.len());
         let (bos, eos) = (named("bos")?, named("eos")?);
-        let mut generation_ends: Vec<u32> = [eos, named("eot")?, named("eom")?].into_iter().flatten().collect();
-
         let mut kinds = read_kinds(metadata, tokens.len())?;
-        for ((id, token), kind) in (0..).zip(&tokens).zip(&mut kinds) {
-            // `</s>` is also an HTML tag, and an ordinary token of Qwen and Gemma.
-            if TURN_ENDS.contains(token) || (*token == "</s>" && *kind == Kind::Control) {
-                *kind = Kind::Control;
-                generation_ends.push(id);
-            }
-        }
+        let generation_ends = ends::generation_ends(metadata, &tokens, &mut kinds)?;
+        let suppressed = ends::listed_tokens(metadata, "tokenizer.ggml.suppress_tokens", tokens.len())?;
         let of_kind = |kind| {
             AddedTokens::new(tokens.iter().copied().zip(0..).filter(|&(_, id): &(_, u32)| kinds[id as usize] == kind))
         };
@@ -79,8 +79,21 @@ impl Tokenizer {
         // Gemma 4 needs its BOS, and early conversions of it say otherwise.
         let adds_bos = matches!(scheme.split, Split::Lines)
             || metadata.optional::<bool>("tokenizer.ggml.add_bos_token")?.unwrap_or(scheme.adds_bos);
-        let adds_space = scheme.scored && metadata.optional::<bool>("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-        Ok(Self { scheme, vocabulary, order, control, user_defined, bos, eos, generation_ends, adds_bos, adds_space })
+        let space_prefix = if scheme.scored { read_space_prefix(metadata)? } else { SpacePrefix::Never };
+        Ok(Self {
+            scheme,
+            vocabulary,
+            order,
+            control,
+            user_defined,
+            bos,
+            eos,
+            generation_ends,
+            suppressed,
+            adds_bos,
+            space_prefix,
+            pairs: OnceLock::new(),
+        })
     }
 
     /// The ids of `text`, with none added. The text of a control token stays text.
@@ -88,28 +101,42 @@ impl Tokenizer {
     /// Text longer than [`MAX_PROMPT_BYTES`](super::MAX_PROMPT_BYTES) is refused.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         check_size(text.len())?;
-        let mut ids = Vec::new();
-        self.append_text(text, &mut ids);
-        Ok(ids)
+        let mut encoder = Encoder::new(self, usize::MAX);
+        encoder.push_text(text)?;
+        encoder.finish()
     }
 
     /// As [`encode`](Self::encode), after a BOS token if the model expects one.
     pub fn encode_raw_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.with_bos(self.encode(text)?))
+        self.encode_raw_prompt_within(text, usize::MAX)
+    }
+
+    /// As [`encode_raw_prompt`](Self::encode_raw_prompt), but more than `context` ids are an [`Error::ContextFull`].
+    /// The work stops soon after that is certain, so the count in the error may be less than the prompt's.
+    pub(crate) fn encode_raw_prompt_within(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+        check_size(text.len())?;
+        let mut encoder = Encoder::new(self, context);
+        encoder.push_text(text)?;
+        encoder.finish_prompt()
     }
 
     /// As [`encode_raw_prompt`](Self::encode_raw_prompt), but the text of a control token becomes that token.
     /// This is for a prompt whose author wrote the model's markup, never for text from someone else.
-    pub fn encode_markup(&self, mut text: &str) -> Result<Vec<u32>> {
+    pub fn encode_markup(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_markup_within(text, usize::MAX)
+    }
+
+    /// As [`encode_markup`](Self::encode_markup), with the bound of `encode_raw_prompt_within`.
+    pub(crate) fn encode_markup_within(&self, mut text: &str, context: usize) -> Result<Vec<u32>> {
         check_size(text.len())?;
-        let mut ids = Vec::new();
+        let mut encoder = Encoder::new(self, context);
         while let Some(found) = self.control.find(text) {
-            self.append_text(found.before, &mut ids);
-            ids.push(found.id);
+            encoder.push_text(found.before)?;
+            encoder.push_token(found.id)?;
             text = found.after;
         }
-        self.append_text(text, &mut ids);
-        Ok(self.with_bos(ids))
+        encoder.push_text(text)?;
+        encoder.finish_prompt()
     }
 
     /// The text of `ids`, control tokens included. Bytes that are not UTF-8 become U+FFFD.
@@ -134,9 +161,14 @@ impl Tokenizer {
         self.vocabulary.kind(id) == Some(Kind::Control)
     }
 
-    /// Whether a token ends an answer: the file's EOS, EOT or EOM, or a known end of turn.
+    /// Whether a token ends an answer: one that the file names or lists as an end, or a known end of turn.
     pub fn ends_generation(&self, id: u32) -> bool {
-        self.generation_ends.contains(&id)
+        self.generation_ends.binary_search(&id).is_ok()
+    }
+
+    /// The tokens that the file says must never be drawn. Each is below [`len`](Self::len).
+    pub(crate) fn suppressed_tokens(&self) -> &[u32] {
+        &self.suppressed
     }
 
     /// The beginning-of-sequence token, whether or not prompts start with it.
@@ -163,52 +195,6 @@ impl Tokenizer {
     pub(super) fn control_tokens(&self) -> &AddedTokens {
         &self.control
     }
-
-    /// Puts BOS first, if the model expects it and it is not there already.
-    pub(super) fn with_bos(&self, mut ids: Vec<u32>) -> Vec<u32> {
-        if self.adds_bos && ids.first() != self.bos.as_ref() {
-            ids.splice(..0, self.bos);
-        }
-        ids
-    }
-
-    /// Appends the ids of `text`, whose size the caller has checked.
-    pub(super) fn append_text(&self, mut text: &str, ids: &mut Vec<u32>) {
-        while let Some(found) = self.user_defined.find(text) {
-            self.append_words(found.before, ids);
-            ids.push(found.id);
-            text = found.after;
-        }
-        self.append_words(text, ids);
-    }
-
-    fn append_words(&self, text: &str, ids: &mut Vec<u32>) {
-        let mut text = Cow::Borrowed(text);
-        if self.scheme.spelling == Spelling::SentencePiece && !text.is_empty() {
-            let prefix = if self.adds_space { " " } else { "" };
-            text = format!("{prefix}{}", text.replace(SPACE_SIGN, " ")).into();
-        }
-        let mut merger = Merger::new(&self.vocabulary, &self.order, self.scheme.spelling);
-        let mut dropped = 0;
-        self.scheme.split.for_each(&text, &mut |word| {
-            let whole =
-                self.scheme.whole_words || (matches!(self.scheme.split, Split::Lines) && word.starts_with('\n'));
-            if whole && let Some(id) = self.vocabulary.find(word.as_bytes()) {
-                return ids.push(id);
-            }
-            merger.merge(word, |symbol| match self.vocabulary.find(symbol) {
-                Some(id) => ids.push(id),
-                None => {
-                    let before = ids.len();
-                    ids.extend(symbol.iter().filter_map(|&byte| self.vocabulary.byte_token(byte)));
-                    dropped += symbol.len() - (ids.len() - before);
-                }
-            });
-        });
-        if dropped > 0 {
-            tracing::warn!("left out {dropped} byte(s) of the text, for which the model's vocabulary has no token");
-        }
-    }
 }
 
 impl fmt::Debug for Tokenizer {
@@ -225,6 +211,21 @@ pub(super) fn named_token(metadata: &Metadata, name: &str, count: usize) -> Resu
             Err(Error::BadModel(format!("{key} is {id}, but the vocabulary has only {count} tokens")))
         }
         id => Ok(id),
+    }
+}
+
+fn read_space_prefix(metadata: &Metadata) -> Result<SpacePrefix> {
+    if metadata.optional::<bool>("tokenizer.ggml.add_space_prefix")? == Some(false) {
+        return Ok(SpacePrefix::Never);
+    }
+    match metadata.optional::<&str>("tokenizer.ggml.prepend_scheme")? {
+        None => Ok(SpacePrefix::Always),
+        Some("always") => Ok(SpacePrefix::UnlessSpaced),
+        Some("first") => Ok(SpacePrefix::AtTheStart),
+        Some("never") => Ok(SpacePrefix::Never),
+        Some(other) => Err(Error::BadModel(format!(
+            "tokenizer.ggml.prepend_scheme is {other:?}, but must be always, first or never"
+        ))),
     }
 }
 
