@@ -67,7 +67,7 @@ impl Generator {
         }
         check_ids(tokenizer, "the prompt", prompt.iter().copied())?;
         check_ids(tokenizer, "logit_bias", options.sampler.logit_bias.iter().map(|&(id, _)| id))?;
-        sampler.forbid([]);
+        sampler.forbid(tokenizer.suppressed_tokens().iter().copied());
         Ok(Self {
             prompt_len: prompt.len(),
             limit: options.max_tokens.unwrap_or(usize::MAX).saturating_add(prompt.len()).min(context),

@@ -99,8 +99,8 @@ impl Preparer {
         let (prompt, mut parser) = match &request.prompt {
             Prompt::Messages(messages) => self.render(tokenizer, request, messages, tools)?,
             _ if !tools.is_empty() => return Err(Subject::Tools.bad("tools need messages, not a raw prompt")),
-            Prompt::Text(text) => (tokenizer.encode_raw_prompt(text)?, None),
-            Prompt::Markup(text) => (tokenizer.encode_markup(text)?, None),
+            Prompt::Text(text) => (tokenizer.encode_raw_prompt_within(text, self.context)?, None),
+            Prompt::Markup(text) => (tokenizer.encode_markup_within(text, self.context)?, None),
             Prompt::Tokens(ids) => (ids.clone(), None),
         };
         let mut after: Vec<_> = parser.iter().flat_map(ReplyParser::open_reasoning).collect();
@@ -144,8 +144,17 @@ impl Preparer {
     ) -> Result<(Vec<u32>, Option<ReplyParser>), Refusal> {
         let template =
             self.template.as_ref().map_err(|why| Subject::Template.refusal(Error::Unsupported(why.clone())))?;
-        let chat = ChatOptions { tools: tools.to_vec(), thinking: request.thinking, ..ChatOptions::default() };
-        let prompt = template.encode(tokenizer, messages, &chat).map_err(|error| Subject::Prompt.refusal(error))?;
+        let chat = ChatOptions {
+            tools: tools.to_vec(),
+            thinking: request.thinking,
+            reasoning_effort: request.reasoning_effort.clone(),
+            variables: request.template_variables.clone(),
+            continue_final_message: request.continue_final_message,
+            ..ChatOptions::default()
+        };
+        let prompt = template
+            .encode_within(tokenizer, messages, &chat, self.context)
+            .map_err(|error| Subject::Prompt.refusal(error))?;
         let prompt_end = tokenizer.decode(&prompt[prompt.len().saturating_sub(PROMPT_END_TOKENS)..]);
         Ok((prompt, Some(ReplyParser::new(template.source(&chat), tools, &prompt_end))))
     }

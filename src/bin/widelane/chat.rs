@@ -8,13 +8,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 use widelane::text::Message;
-use widelane::{Error, FinishReason, Session};
+use widelane::{Answer, Error, Event, FinishReason, Prompt, Request, Session};
 
 use crate::engine_flags::EngineFlags;
 use crate::model_flags::ModelFlags;
 use crate::output::{Failure, Outcome, print};
 use crate::prompt::ChatFlags;
-use crate::run::SamplingFlags;
+use crate::sampling_flags::SamplingFlags;
 
 const HELP: &str = "Ctrl-C stops an answer. /undo takes back the last question, /clear starts again, and /exit or \
                     Ctrl-D leaves. End a line with \\ to go on to another.";
@@ -37,12 +37,14 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Outcome {
-    let (options, engine) = (args.sampling.options()?, args.engine.options()?);
-    let mut input = Input::open(args.history)?;
+    let (mut request, engine) = (args.sampling.apply_to(args.chat.request(Vec::new()))?, args.engine.options()?);
+    let (template, mut input) = (args.chat.template.read()?, Input::open(args.history)?);
     let model = args.model.load()?;
-    let (template, tokenizer, draft) = (model.chat_template()?, model.tokenizer()?, args.engine.load_draft(&model)?);
+    model.tokenizer()?;
+    let (template, draft) = (template.or_models(model.file().metadata())?, args.engine.load_draft(&model)?);
     let mut session = Session::with_options(&model, draft.as_ref(), &engine)?;
-    let mut messages: Vec<_> = args.chat.system.iter().map(Message::system).collect();
+    session.set_chat_template(template);
+    let mut messages = args.chat.opening();
     let (opening, interactive) = (messages.len(), std::io::stdin().is_terminal());
     if interactive {
         ctrlc::set_handler(|| INTERRUPTED.store(true, Ordering::Relaxed))
@@ -58,25 +60,18 @@ pub fn main(args: Args) -> Outcome {
             "/undo" => messages.truncate(messages.len().saturating_sub(2).max(opening)),
             _ => {
                 messages.push(Message::user(question));
-                INTERRUPTED.store(false, Ordering::Relaxed);
-                let mut printed = Ok(());
-                let answer = template.encode(tokenizer, &messages, &args.chat.options()).and_then(|prompt| {
-                    let answer = session.generate(&prompt, &options, |piece| {
-                        printed = print(piece);
-                        let go_on = printed.is_ok() && !INTERRUPTED.load(Ordering::Relaxed);
-                        if go_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-                    })?;
-                    tracing::debug!("{} of the prompt's {} tokens were cached", answer.cached_tokens, prompt.len());
-                    Ok((prompt.len() + answer.ids.len(), answer))
-                });
-                printed?;
-                match answer {
-                    Ok((tokens, answer)) => {
+                request.prompt = Prompt::Messages(messages.clone());
+                match print_answer(&mut session, &request)? {
+                    Ok(answer) => {
                         print(if interactive { "\n\n" } else { "\n" })?;
-                        if answer.finish_reason == FinishReason::Length && tokens == model.context() {
-                            tracing::warn!("the context of {tokens} tokens is full; use /undo or /clear");
+                        let (cached, prompt) = (answer.cached_tokens, answer.prompt_tokens);
+                        tracing::debug!("{cached} of the prompt's {prompt} tokens were cached");
+                        if answer.finish_reason == FinishReason::Length && prompt + answer.ids.len() == model.context()
+                        {
+                            tracing::warn!("the context of {} tokens is full; use /undo or /clear", model.context());
                         }
-                        messages.push(Message::assistant(answer.text));
+                        // With the reasoning apart, the template can leave it out of later prompts as the model expects.
+                        messages.push(answer.message());
                     }
                     Err(error @ (Error::ContextFull { .. } | Error::BadInput(_))) if interactive => {
                         tracing::warn!("{error}. The conversation is as it was; /undo or /clear makes room");
@@ -88,6 +83,20 @@ pub fn main(args: Args) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// Prints the answer as it comes, until Ctrl-C. The outer error is the output's, and the inner one the model's.
+fn print_answer(session: &mut Session, request: &Request) -> Outcome<widelane::Result<Answer>> {
+    INTERRUPTED.store(false, Ordering::Relaxed);
+    let mut printed = Ok(());
+    let answer = session.respond(request, |event| {
+        if let Event::Text(text) | Event::Reasoning(text) | Event::Markup(text) = event {
+            printed = print(text);
+        }
+        let go_on = printed.is_ok() && !INTERRUPTED.load(Ordering::Relaxed);
+        if go_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    });
+    printed.map(|()| answer)
 }
 
 struct Input {

@@ -12,6 +12,7 @@ mod perplexity;
 mod prompt;
 mod quantize;
 mod run;
+mod sampling_flags;
 mod serve;
 mod tokenize;
 

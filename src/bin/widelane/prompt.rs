@@ -4,6 +4,8 @@ use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use clap::CommandFactory;
+use widelane::Request;
+use widelane::gguf::Metadata;
 use widelane::text::{self, ChatOptions, ChatTemplate, Message, Tokenizer};
 
 use crate::output::{Failure, Outcome};
@@ -58,18 +60,66 @@ pub struct ChatFlags {
     /// Whether a thinking model thinks before it answers [default: the template's own]
     #[arg(long, value_enum)]
     thinking: Option<Switch>,
+    #[command(flatten)]
+    pub template: TemplateFlag,
 }
 
 impl ChatFlags {
-    pub fn options(&self) -> ChatOptions {
-        let mut options = ChatOptions::default();
-        options.thinking = self.thinking.map(|switch| matches!(switch, Switch::On));
-        options
+    /// The messages that come before the first question.
+    pub fn opening(&self) -> Vec<Message> {
+        self.system.iter().map(Message::system).collect()
+    }
+
+    pub fn with_question(&self, question: String) -> Vec<Message> {
+        self.opening().into_iter().chain([Message::user(question)]).collect()
+    }
+
+    pub fn request(&self, messages: Vec<Message>) -> Request {
+        let mut request = Request::chat(messages);
+        request.thinking = self.thinking();
+        request
+    }
+
+    fn thinking(&self) -> Option<bool> {
+        self.thinking.map(|switch| matches!(switch, Switch::On))
     }
 
     /// The ids of a conversation whose only question is `prompt`.
     pub fn encode(&self, template: &ChatTemplate, tokenizer: &Tokenizer, prompt: String) -> Outcome<Vec<u32>> {
-        let messages: Vec<_> = self.system.iter().map(Message::system).chain([Message::user(prompt)]).collect();
-        Ok(template.encode(tokenizer, &messages, &self.options())?)
+        let mut options = ChatOptions::default();
+        options.thinking = self.thinking();
+        Ok(template.encode(tokenizer, &self.with_question(prompt), &options)?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct TemplateFlag {
+    /// A Jinja chat template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template_file: Option<PathBuf>,
+}
+
+/// The file that `--chat-template-file` names, if any, and its text. It is read before the model, which can take long.
+pub struct TemplateSource(Option<(PathBuf, String)>);
+
+impl TemplateFlag {
+    pub fn read(&self) -> Outcome<TemplateSource> {
+        let read = |path: &PathBuf| read_file(path).map(|source| (path.clone(), source));
+        self.chat_template_file.as_ref().map(read).transpose().map(TemplateSource)
+    }
+}
+
+impl TemplateSource {
+    /// The user's template, if there is one.
+    pub fn compile(&self, metadata: &Metadata) -> Outcome<Option<ChatTemplate>> {
+        let compile = |(path, source): &(PathBuf, String)| {
+            ChatTemplate::from_source(source, metadata).map_err(Failure::with_file("use", path))
+        };
+        self.0.as_ref().map(compile).transpose()
+    }
+
+    /// The user's template, or else the model's.
+    pub fn or_models(&self, metadata: &Metadata) -> Outcome<ChatTemplate> {
+        self.compile(metadata)?.map_or_else(|| Ok(ChatTemplate::from_metadata(metadata)?), Ok)
     }
 }

@@ -1,13 +1,14 @@
 //! `widelane tokenize`
 
 use widelane::gguf::Gguf;
-use widelane::text::{ChatTemplate, Tokenizer};
+use widelane::text::Tokenizer;
 
 use crate::model_flags::ModelFlags;
 use crate::output::{Outcome, print_json};
 use crate::prompt::{ChatFlags, PromptSource};
 
 #[derive(clap::Args)]
+#[command(mut_arg("chat_template_file", |arg| arg.requires("chat")))]
 #[command(mut_arg("system", |arg| arg.requires("chat")), mut_arg("thinking", |arg| arg.requires("chat")))]
 pub struct Args {
     #[command(flatten)]
@@ -22,11 +23,11 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Outcome {
-    let text = args.source.read()?;
+    let (text, template) = (args.source.read()?, args.conversation.template.read()?);
     let file = Gguf::open(&args.model.path()?)?;
     let tokenizer = Tokenizer::from_metadata(file.metadata())?;
     print_json(&match args.chat {
-        true => args.conversation.encode(&ChatTemplate::from_metadata(file.metadata())?, &tokenizer, text)?,
+        true => args.conversation.encode(&template.or_models(file.metadata())?, &tokenizer, text)?,
         false => tokenizer.encode(&text)?,
     })
 }
