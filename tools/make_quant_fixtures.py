@@ -8,9 +8,8 @@ reader's tests. Needs the `gguf` package.
 
 from pathlib import Path
 
-import numpy as np
-
 import gguf
+import numpy as np
 
 TYPES = "F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 IQ3_S IQ3_XXS"
 OUT = Path(__file__).parent.parent / "tests/fixtures/quant/blocks.gguf"

@@ -1,0 +1,1 @@
+"""Records what a release offers, and checks that a later build still offers it. See docs/compatibility.md."""
