@@ -45,6 +45,7 @@ def command_cases() -> Iterator[Case]:
     sizes = "-c 512 --batch 7 --isa scalar --memory 4000"
     for line in [
         f"run --json --raw -p abc -n 12 {sampling} {TINY} {sizes}",
+        f"run --json --raw -p abc -n 40 --seed 7 {TINY}",
         f"run --json -f prompt.txt --system brief --thinking off -n 6 --temp 0 {speed} {CHAT}",
     ]:
         yield {"run": line, "output": "json", "exact": answer}

@@ -48,7 +48,8 @@ class Observer(contextlib.ExitStack):
     def run(self, case: Case) -> Facts:
         folder = self.program.folder
         # While a file is open, none that replaces it can take its inode.
-        kept = {path: self.enter_context(path.open()) for path in folder.glob(case["keeps"])} if "keeps" in case else {}
+        paths = sorted(folder.glob(case["keeps"])) if "keeps" in case else []
+        kept = {path: self.enter_context(path.open()) for path in paths}
         result = self.program.run(case["run"], case.get("stdin", ""))
         facts: Facts = {"exit status =": [str(result.returncode)]}
         if "output" in case and result.returncode != 0:
