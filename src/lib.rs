@@ -14,6 +14,7 @@
 // Some of the engine serves the server alone. The default build still finds what nothing uses.
 #![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
 
+mod checkpoint;
 mod generate;
 pub mod import;
 mod model;

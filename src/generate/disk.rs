@@ -50,7 +50,7 @@ impl DiskCache {
         loop {
             let (path, _) = self
                 .best(wanted, |header, saved| saved > known && (saved - known) * WORTHWHILE >= header.tokens.len())?;
-            match read(&path, |file| model.read_sequence(&self.identity, file)) {
+            match read(&path, |file| model.sequence().read(&self.identity, file)) {
                 Some(sequence) => {
                     // The time orders eviction. A folder that is read-only is still of use.
                     let _ = File::options().append(true).open(&path).map(|file| file.set_modified(SystemTime::now()));
@@ -86,8 +86,8 @@ impl DiskCache {
     }
 
     fn refresh(&mut self) {
-        let (mut before, prefix) = (std::mem::take(&mut self.headers), short_hex(&self.identity.0));
-        for entry in files(&self.folder).filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix)) {
+        let mut before = std::mem::take(&mut self.headers);
+        for entry in files(&self.folder).filter(|entry| self.identity.owns(&entry.file_name().to_string_lossy())) {
             let path = entry.path();
             let header = before.remove(&path).unwrap_or_else(|| read(&path, |file| Header::read(&self.identity, file)));
             self.headers.insert(path, header);
@@ -141,7 +141,7 @@ fn write(folder: &Path, identity: &Identity, sequence: &Sequence, budget: u64) -
     buffered.flush()?;
     drop(buffered);
     let tokens = Sha256::digest(bytemuck::cast_slice(sequence.tokens()));
-    file.persist(folder.join(format!("{}-{}{SUFFIX}", short_hex(&identity.0), short_hex(&tokens))))?;
+    file.persist(folder.join(format!("{}-{}{SUFFIX}", identity.name_prefix(), short_hex(&tokens))))?;
 
     let described = |entry: fs::DirEntry| {
         let metadata = entry.metadata().ok()?;

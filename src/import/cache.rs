@@ -16,8 +16,9 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use super::FileType;
-use super::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, GENERATION};
 use crate::gguf::Gguf;
+use crate::model::families::conversions;
 use crate::os::cache_dir;
 use crate::{Error, Result};
 
@@ -39,14 +40,18 @@ impl Cache {
     pub fn convert_folder(&self, folder: &Path, file_type: FileType) -> Result<PathBuf> {
         let checkpoint = Checkpoint::in_folder(folder)?;
         let whole_path = folder.canonicalize().map_err(Error::io("find", folder))?;
-        let mut stamp = String::new();
+        // The first release did not read the settings for generation, and what it converted is still good.
+        let (mut stamp, mut first_stamp) = (String::new(), String::new());
         for (name, path) in &checkpoint.files {
             let found = path.metadata().map_err(Error::io("read", path))?;
-            stamp += &format!("{name} {} {:?}\n", found.len(), found.modified().ok());
+            let line = format!("{name} {} {:?}\n", found.len(), found.modified().ok());
+            first_stamp += if name == GENERATION { "" } else { &line };
+            stamp += &line;
         }
         let entry = self.entry(&format!("{}-{}", checkpoint.name, short_hash(&whole_path.to_string_lossy())));
-        let (tag, file_name) = (file_type.to_string(), format!("{}.gguf", short_hash(&stamp)));
-        let cached = || entry.model(&tag).filter(|path| path.ends_with(&file_name));
+        let [file_name, first_name] = [stamp, first_stamp].map(|stamp| format!("{}.gguf", short_hash(&stamp)));
+        let tag = file_type.to_string();
+        let cached = || entry.model(&tag).filter(|path| path.ends_with(&file_name) || path.ends_with(&first_name));
         if let Some(path) = cached() {
             return Ok(path);
         }
@@ -102,7 +107,7 @@ impl Entry {
 
     /// Stores `checkpoint` as `file_type`. Needs the lock.
     pub fn convert(&self, checkpoint: &Checkpoint, file_type: FileType, file_name: &str) -> Result<PathBuf> {
-        let source = checkpoint.open()?;
+        let source = checkpoint.open(&conversions())?;
         let path = self.empty_folder(&file_type.to_string())?.join(file_name);
         tracing::info!("converting {} to {file_type}, once, as {}", checkpoint.label, path.display());
         source.write(&path, file_type)?;

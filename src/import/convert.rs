@@ -7,7 +7,8 @@ use rayon::prelude::*;
 
 use super::file_type::{FileType, Mix};
 use super::progress_bar;
-use crate::gguf::{Gguf, Metadata, TensorInfo, TensorType, Writer};
+use crate::checkpoint::{Source, SourceTensor};
+use crate::gguf::{Gguf, TensorInfo, TensorType, Writer};
 use crate::quant::{can_dequantize, dequantize, largest_weight, quantize};
 use crate::{Error, Result};
 
@@ -18,24 +19,8 @@ const ROUND: usize = 128 * PIECE;
 /// The layout of the quantised blocks, as ggml numbers it.
 const QUANTIZATION_VERSION: u32 = 2;
 
-/// A model with GGUF's keys, names and shapes, whose weights have not been read yet.
-pub(super) struct Source {
-    pub metadata: Metadata,
-    pub tensors: Vec<SourceTensor>,
-}
-
-/// Fills a buffer with a tensor's stored bytes from an offset.
-pub(super) type ReadAt = Box<dyn Fn(usize, &mut [u8]) -> Result<()> + Sync>;
-
-pub(super) struct SourceTensor {
-    pub info: TensorInfo,
-    pub read_at: ReadAt,
-    /// Applied to each value, where GGUF stores a function of the original weight.
-    pub adjust: Option<fn(f32) -> f32>,
-}
-
 impl Source {
-    pub fn from_gguf(path: &Path) -> Result<Self> {
+    pub(super) fn from_gguf(path: &Path) -> Result<Self> {
         let file = Gguf::open(path)?;
         let types = file.tensors().iter().map(|tensor| tensor.ty());
         let unknown: BTreeSet<_> = types.clone().filter(|&ty| !can_dequantize(ty)).map(TensorType::name).collect();
@@ -58,7 +43,7 @@ impl Source {
     }
 
     /// Writes the model to `out`, whole or not at all.
-    pub fn write(mut self, out: &Path, file_type: FileType) -> Result<()> {
+    pub(super) fn write(mut self, out: &Path, file_type: FileType) -> Result<()> {
         let targets = self.targets(file_type);
         self.metadata.insert("general.file_type", file_type.id());
         self.metadata.insert("general.quantization_version", QUANTIZATION_VERSION);

@@ -1,7 +1,6 @@
 //! Finds a model by path or by name, and converts models to GGUF.
 
 mod cache;
-mod checkpoint;
 mod convert;
 mod file_type;
 mod hub;
@@ -12,12 +11,12 @@ use std::path::{Path, PathBuf};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::cache::Cache;
-use self::checkpoint::Checkpoint;
-use self::convert::Source;
 pub use self::file_type::FileType;
 use self::hub::Hub;
 use self::name::ModelName;
 use crate::Result;
+use crate::checkpoint::{Checkpoint, Source};
+use crate::model::families::conversions;
 pub use crate::os::cache_dir;
 
 /// The model that is used when none is named.
@@ -42,7 +41,7 @@ pub fn resolve(model: &str) -> Result<PathBuf> {
 /// Memory use does not grow with the number of weights, and the same source gives the same bytes on every machine.
 pub fn quantize(source: &str, out: &Path, file_type: FileType) -> Result<()> {
     match ModelName::parse(source)? {
-        ModelName::Folder(folder, None) => Checkpoint::in_folder(&folder)?.open()?.write(out, file_type),
+        ModelName::Folder(folder, None) => Checkpoint::in_folder(&folder)?.open(&conversions())?.write(out, file_type),
         ModelName::Hub(repo, None) => Hub::from_env()?.quantize(&repo, out, file_type),
         _ => Source::from_gguf(&resolve(source)?)?.write(out, file_type),
     }

@@ -1,9 +1,9 @@
 //! How much memory a run needs, and what to do when there is less.
 
-use super::blocks::{Layer, Mixer};
 use super::network::Network;
 use super::options::LoadOptions;
-use crate::cpu::{Dispatch, HeadLayout, Isa, KV_BLOCK};
+use super::placement::Placement;
+use crate::cpu::{Dispatch, Isa};
 use crate::gguf::Gguf;
 use crate::{Error, Result};
 
@@ -30,8 +30,8 @@ impl MemoryNeed {
     /// Works it out from the file's header. Fails for a file that could not be loaded.
     pub fn of(file: &Gguf, options: &LoadOptions) -> Result<Self> {
         options.check()?;
-        let network = Network::describe(file, &mut Dispatch::new(Some(Isa::Scalar), false, None)?)?;
-        Ok(need(&network, options, options.context.unwrap_or(network.trained_context)))
+        let network = Network::open(file, &mut Dispatch::new(Some(Isa::Scalar), false, None)?)?;
+        Ok(need(&network, &Placement::default(), options, options.context.unwrap_or(network.trained_context)))
     }
 
     /// All of it.
@@ -40,52 +40,47 @@ impl MemoryNeed {
     }
 }
 
-fn need(network: &Network, options: &LoadOptions, context: usize) -> MemoryNeed {
+fn need(network: &Network, placement: &Placement, options: &LoadOptions, context: usize) -> MemoryNeed {
     let matrices = network.matrices();
-    let slots = network.layers.iter().find_map(|layer| layer.experts.as_ref()).map_or(0, |experts| experts.used);
+    let slots = network.experts_used().unwrap_or(0);
     let widest = matrices[..matrices.len() - 1].iter().map(|matrix| matrix.rows()).max().unwrap_or(0);
     let row_bytes = size_of::<f32>() * (2 * widest + (6 + 2 * slots) * network.width);
     MemoryNeed {
-        weights: network.host_matrices().iter().map(|matrix| matrix.packed_bytes() as u64).sum(),
+        weights: placement.host_matrices(network).map(|matrix| matrix.packed_bytes() as u64).sum(),
         working: FIXED_BYTES + (options.batch.min(context) * row_bytes) as u64,
-        state: network.host_layers().map(|layer| state_bytes(layer, options, context)).sum(),
+        state: state_bytes(network, placement, options, context),
         context,
     }
 }
 
-/// One sequence's state in one layer after `context` tokens.
-pub fn state_bytes(layer: &Layer, options: &LoadOptions, context: usize) -> u64 {
-    match &layer.mixer {
-        Mixer::Attention(attention) if attention.keys.is_some() => {
-            let held = attention.window.map_or(context, |window| context.min(window + options.batch + KV_BLOCK));
-            let page = attention.kv_heads * HeadLayout { ty: options.kv_type, size: attention.size }.bytes();
-            held.div_ceil(KV_BLOCK) as u64 * page as u64
-        }
-        Mixer::Attention(_) => 0,
-        Mixer::Delta(delta) => (delta.shape.state_len() * size_of::<f32>()) as u64,
-    }
+/// One sequence's state on the host after `tokens` tokens.
+pub fn state_bytes(network: &Network, placement: &Placement, options: &LoadOptions, tokens: usize) -> u64 {
+    let bodies = placement.host_sublayers(network).map(|sublayer| &sublayer.body);
+    bodies.map(|body| body.state_bytes(tokens, options.batch, options.kv_type)).sum()
 }
 
 /// The context to allow, and the bytes that may go to packed weights.
 pub struct Budget {
     pub context: usize,
     pub for_weights: u64,
+    /// What is left for sequences and all else, beside the weights and one pass; `None` if the system does not tell.
+    pub spare: Option<u64>,
 }
 
 /// `free` is `None` where the system does not tell.
-pub fn budget(network: &Network, options: &LoadOptions, free: Option<u64>) -> Result<Budget> {
+pub fn budget(network: &Network, placement: &Placement, options: &LoadOptions, free: Option<u64>) -> Result<Budget> {
     let most = options.context.unwrap_or(network.trained_context);
-    let Some(free) = free else { return Ok(Budget { context: most, for_weights: u64::MAX }) };
+    let Some(free) = free else { return Ok(Budget { context: most, for_weights: u64::MAX, spare: None }) };
     let longest_within = |bytes: u64| {
         let (mut fits, mut too_long) = (0, most + 1);
         while too_long - fits > 1 {
             let middle = fits + (too_long - fits) / 2;
-            let need = need(network, options, middle);
+            let need = need(network, placement, options, middle);
             *(if need.working + need.state <= bytes { &mut fits } else { &mut too_long }) = middle;
         }
         fits
     };
-    let least = need(network, options, options.context.unwrap_or(most.min(LEAST_DEFAULT_CONTEXT)));
+    let least = need(network, placement, options, options.context.unwrap_or(most.min(LEAST_DEFAULT_CONTEXT)));
     let beside_weights = longest_within(free.saturating_sub(least.weights));
     let Some(for_weights) = free.checked_sub(least.working + least.state) else {
         let remedy = match if beside_weights > 0 { beside_weights } else { longest_within(free) } {
@@ -110,9 +105,10 @@ pub fn budget(network: &Network, options: &LoadOptions, free: Option<u64>) -> Re
             for_weights / 1_000_000
         );
         // The rest is left to the page cache, through which the other weights pass.
-        return Ok(Budget { context: least.context, for_weights: for_weights / 4 * 3 });
+        return Ok(Budget { context: least.context, for_weights: for_weights / 4 * 3, spare: Some(least.state) });
     }
-    Ok(Budget { context: beside_weights, for_weights })
+    let working = need(network, placement, options, beside_weights).working;
+    Ok(Budget { context: beside_weights, for_weights, spare: Some(free - least.weights - working) })
 }
 
 fn megabytes(bytes: u64) -> u64 {

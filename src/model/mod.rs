@@ -1,31 +1,43 @@
 //! Models: loading, sequences, and forward passes.
 
-mod architecture;
+mod batching;
 mod blocks;
-mod describe;
+mod description;
+pub(crate) mod families;
+mod for_plugins;
+mod forward;
+mod identity;
+mod keys;
+mod lending;
 mod loader;
 mod memory;
 mod network;
 mod options;
 mod pass;
 mod placement;
+mod placer;
 pub mod report;
+mod rope;
+mod routing;
 mod sequence;
+mod state;
+mod step;
 pub(crate) mod stored;
-mod support;
+mod sublayer;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 pub use memory::MemoryNeed;
 pub use options::LoadOptions;
-pub use pass::{Logits, Step};
 pub use sequence::Sequence;
+pub use step::{Logits, Step};
 
 use self::network::Network;
-use self::pass::{Batch, Memory, Part, Pass};
-use self::sequence::LayerState;
-use crate::cpu::{Choice, Cpu, Dispatch, Limits, PagePool, Phase, Profile, Run, Threads, pack_matrices};
+use self::pass::{Memory, Part};
+use self::placement::Placement;
+use self::state::{Blanks, Rewind, State};
+use crate::cpu::{Choice, Cpu, Dispatch, Limits, Matrix, PagePool, Phase, Profile, Threads, pack_matrices};
 use crate::gguf::Gguf;
 use crate::text::{ChatTemplate, Tokenizer};
 use crate::{Error, Result};
@@ -34,10 +46,14 @@ use crate::{Error, Result};
 pub struct Model {
     file: Gguf,
     network: Network,
+    placement: Placement,
+    rewind: Rewind,
+    looks_ahead: bool,
     context: usize,
+    spare_bytes: Option<u64>,
     options: LoadOptions,
     pages: Arc<PagePool>,
-    empty_states: Vec<LayerState>,
+    empty_states: Vec<Option<Box<dyn State>>>,
     loops: Choice,
     tokenizer: OnceLock<Tokenizer>,
     runner: Mutex<Runner>,
@@ -57,34 +73,40 @@ impl Model {
         options.check()?;
         let mut dispatch = Dispatch::new(options.isa, options.time_kernels, crate::os::cache_dir())?;
         let file = Gguf::open(path.as_ref())?;
-        let mut network = Network::describe(&file, &mut dispatch)?;
+        let mut network = Network::open(&file, &mut dispatch)?;
         let (floats, loops) = dispatch.floats();
         let threads = options.threads.map_or_else(Threads::detect, Threads::exactly);
         let mut cpu = Cpu::new(threads, floats)?;
-        let budget = placement::place(&mut network, options, (&mut cpu, &mut dispatch))?;
+        let (placement, budget) = placer::place(&mut network, options, &mut cpu, &mut dispatch)?;
         if budget.context > network.trained_context {
             tracing::warn!("the model was trained on at most {} tokens of context", network.trained_context);
         }
         tracing::debug!("{threads:?}, a context of {}, float loops on {}", budget.context, loops.isa);
-        for matrix in network.host_matrices() {
+        for matrix in placement.host_matrices(&network) {
             let (name, ty) = (matrix.tensor().name(), matrix.tensor().ty());
             let [prefill, decode] =
                 Phase::ALL.map(|phase| report::kernel_name(ty, phase, dispatch.choice(ty, phase).isa));
             tracing::debug!("{name}: {prefill}, {decode}");
         }
-        pack_within(&mut cpu, &mut network, budget.for_weights)?;
+        let on_host = network.matrices_by_owner_mut().filter(|&(owner, _)| !placement.is_on_device(owner));
+        pack_within(&mut cpu, on_host.map(|(_, matrix)| matrix).collect(), budget.for_weights)?;
 
         let pages = Arc::default();
+        let runner = Runner { cpu, dispatch, memory: Memory::new(network.width), parts: Vec::new() };
         Ok(Self {
-            empty_states: network.empty_states(options.kv_type, &pages),
+            empty_states: placement.empty_states(&network, Blanks::new(options.kv_type, Arc::clone(&pages))),
+            rewind: network.rewind(),
+            looks_ahead: network.looks_ahead(),
             file,
             network,
+            placement,
             context: budget.context,
+            spare_bytes: budget.spare,
             options: options.clone(),
             pages,
             loops,
             tokenizer: OnceLock::new(),
-            runner: Mutex::new(Runner { cpu, dispatch, memory: Memory::default(), parts: Vec::new() }),
+            runner: Mutex::new(runner),
         })
     }
 
@@ -116,6 +138,11 @@ impl Model {
         self.network.vocabulary()
     }
 
+    /// The length of an embedding, and of a hidden row.
+    pub fn width(&self) -> usize {
+        self.network.width
+    }
+
     /// The most tokens that a sequence can hold.
     pub fn context(&self) -> usize {
         self.context
@@ -128,73 +155,28 @@ impl Model {
 
     /// An empty sequence.
     pub fn sequence(&self) -> Sequence {
-        let (layers, pages) = (self.empty_states.clone(), Arc::clone(&self.pages));
-        Sequence { tokens: Vec::new(), layers, device: None, pages, torn: false }
+        let (states, pages) = (sequence::fork_all(&self.empty_states), Arc::clone(&self.pages));
+        Sequence { tokens: Vec::new(), states, device: None, pages, torn: false }
     }
 
-    /// Appends each step's tokens to its sequence, in passes of at most [`LoadOptions::batch`] tokens, and replaces
-    /// `logits` by the wanted rows in order. A row's bits depend only on the tokens of its own sequence.
-    ///
-    /// Invalid steps are refused before anything changes. After any other error, discard the sequences.
-    pub fn forward(&self, steps: &mut [Step<'_>], logits: &mut Vec<f32>) -> Result<()> {
-        steps.iter().try_for_each(|step| self.check(step))?;
-        let wanted_from = |step: &Step<'_>| match step.logits {
-            Logits::None => step.tokens.len(),
-            Logits::Last => step.tokens.len().saturating_sub(1),
-            Logits::All => 0,
-        };
-        let rows: usize = steps.iter().map(|step| step.tokens.len() - wanted_from(step)).sum();
-        logits.resize(rows * self.vocabulary(), 0.0);
-        let mut logits = logits.as_mut_slice();
-        let Runner { cpu, memory, parts, .. } = &mut *self.runner();
-
-        let (mut first_step, mut done) = (0, 0);
-        while first_step < steps.len() {
-            let mut rows = 0;
-            parts.clear();
-            for step in &mut steps[first_step..] {
-                let tokens = done..step.tokens.len().min(done + self.options.batch - rows);
-                let run = Run { first_row: rows, first_position: step.sequence.tokens.len(), tokens: tokens.len() };
-                let wanted = tokens.end.saturating_sub(wanted_from(step).max(done));
-                (rows, done) = (rows + tokens.len(), if tokens.end < step.tokens.len() { tokens.end } else { 0 });
-                step.sequence.torn = true;
-                parts.push(Part { run, tokens, wanted });
-                if rows == self.options.batch {
-                    break;
-                }
-            }
-            let steps = &mut steps[first_step..first_step + parts.len()];
-            if rows > 0 {
-                let mut pass = Pass { cpu, memory, batch: Batch { steps, parts } };
-                let (now, later) = logits.split_at_mut(pass.batch.wanted_rows() * self.vocabulary());
-                logits = later;
-                pass.cpu.begin_pass(rows);
-                let outcome = self.network.forward(&mut pass, now);
-                cpu.end_pass();
-                outcome?;
-            }
-            for (step, part) in steps.iter_mut().zip(parts.iter()) {
-                step.sequence.tokens.extend_from_slice(&step.tokens[part.tokens.clone()]);
-                step.sequence.torn = false;
-            }
-            first_step += parts.len() - usize::from(done > 0);
-        }
-        Ok(())
+    /// One sequence's host memory when it holds `tokens` tokens.
+    pub(crate) fn state_bytes(&self, tokens: usize) -> u64 {
+        memory::state_bytes(&self.network, &self.placement, &self.options, tokens)
     }
 
-    fn check(&self, step: &Step<'_>) -> Result<()> {
-        let needed = step.sequence.tokens.len() + step.tokens.len();
-        if !Arc::ptr_eq(&step.sequence.pages, &self.pages) || step.sequence.torn {
-            Err(Error::BadInput(
-                "the sequence belongs to another model or to a failed pass; start a new one".to_owned(),
-            ))
-        } else if needed > self.context {
-            Err(Error::ContextFull { needed, context: self.context })
-        } else if let Some(token) = step.tokens.iter().find(|&&token| token as usize >= self.vocabulary()) {
-            Err(Error::BadInput(format!("token id {token} is outside the vocabulary of {}", self.vocabulary())))
-        } else {
-            Ok(())
-        }
+    /// What loading left for sequences and all else, beside the weights and one pass; `None` if there is no known limit.
+    pub(crate) fn spare_bytes(&self) -> Option<u64> {
+        self.spare_bytes
+    }
+
+    /// Whether a sequence can go back to any earlier length, so that it needs no checkpoints.
+    pub(crate) fn keeps_every_position(&self) -> bool {
+        self.rewind == Rewind::Anywhere
+    }
+
+    /// Whether a sequence cannot go back even to the start of its last pass.
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.rewind == Rewind::Never
     }
 
     fn runner(&self) -> MutexGuard<'_, Runner> {
@@ -213,7 +195,7 @@ impl Model {
 
     /// Measures this host's memory bandwidth and arithmetic on the model's threads, in about a second.
     pub fn measure_limits(&self) -> Result<Limits> {
-        self.runner().cpu.measure_limits(self.network.host_matrices().into_iter())
+        self.runner().cpu.measure_limits(self.placement.host_matrices(&self.network))
     }
 
     /// Runs `work`, recording where the time of its forward passes goes.
@@ -225,8 +207,7 @@ impl Model {
 }
 
 /// Packs as many matrices as `bytes` allow. Experts come last, since each of them is read by only some tokens.
-fn pack_within(cpu: &mut Cpu, network: &mut Network, mut bytes: u64) -> Result<()> {
-    let mut matrices = network.host_matrices_mut();
+fn pack_within(cpu: &mut Cpu, mut matrices: Vec<&mut Matrix>, mut bytes: u64) -> Result<()> {
     // Timing the head against a device has packed it.
     matrices.retain(|matrix| !matrix.is_packed());
     if matrices.is_empty() {

@@ -1,40 +1,15 @@
 //! One forward pass: its tokens, and the memory that its steps hand to one another.
 
+use std::any::Any;
 use std::ops::Range;
 
-use super::blocks::Routing;
-use super::sequence::{LayerState, Sequence};
-use crate::cpu::{Activations, Buffer, Cpu, Run};
+use super::loader::{Norm, copy_row};
+use super::routing::Routing;
+use super::state::State;
+use super::step::Step;
+use crate::cpu::{Activations, Buffer, Cpu, Forms, Run};
 
-/// Which of a step's tokens need logits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Logits {
-    /// None of them.
-    None,
-    /// The last, from which the next token is drawn.
-    Last,
-    /// A row for each.
-    All,
-}
-
-/// Tokens to append to one sequence.
-#[non_exhaustive]
-pub struct Step<'a> {
-    /// What they are appended to.
-    pub sequence: &'a mut Sequence,
-    /// The token ids.
-    pub tokens: &'a [u32],
-    /// The rows wanted.
-    pub logits: Logits,
-}
-
-impl<'a> Step<'a> {
-    /// A step for [`Model::forward`](crate::Model::forward).
-    pub fn new(sequence: &'a mut Sequence, tokens: &'a [u32], logits: Logits) -> Self {
-        Self { sequence, tokens, logits }
-    }
-}
+const OWN_STATE: &str = "a sublayer's state is the kind that its body made";
 
 /// The part of one step that is in a pass.
 #[derive(Clone)]
@@ -42,7 +17,7 @@ pub struct Part {
     pub run: Run,
     /// Within the step's tokens.
     pub tokens: Range<usize>,
-    /// How many of its last tokens need logits.
+    /// How many of its last tokens need a result.
     pub wanted: usize,
 }
 
@@ -77,13 +52,26 @@ impl Batch<'_, '_> {
         self.steps[index].tokens[self.parts[index].tokens.start + offset]
     }
 
-    pub fn states(&self, layer: usize) -> impl Iterator<Item = (Run, &LayerState)> {
-        let states = self.steps.iter().map(move |step| &step.sequence.layers[layer]);
+    /// The row's embedding, if the caller gave it. Valid until rows are dropped.
+    pub fn embedding(&self, row: usize, width: usize) -> Option<&[f32]> {
+        let (index, offset) = self.part_of(row);
+        Some(&self.steps[index].embeddings?[(self.parts[index].tokens.start + offset) * width..][..width])
+    }
+
+    /// The rows of each sequence that has any, and the sequence's state in `sublayer`.
+    pub fn states<S: State>(&self, sublayer: usize) -> impl Iterator<Item = (Run, &S)> {
+        let states = self.steps.iter().map(move |step| {
+            let state: &dyn Any = step.sequence.states[sublayer].as_deref().expect(OWN_STATE);
+            state.downcast_ref().expect(OWN_STATE)
+        });
         self.parts.iter().map(|part| part.run).zip(states).filter(|(run, _)| run.tokens > 0)
     }
 
-    pub fn states_mut(&mut self, layer: usize) -> impl Iterator<Item = (Run, &mut LayerState)> {
-        let states = self.steps.iter_mut().map(move |step| &mut step.sequence.layers[layer]);
+    pub fn states_mut<S: State>(&mut self, sublayer: usize) -> impl Iterator<Item = (Run, &mut S)> {
+        let states = self.steps.iter_mut().map(move |step| {
+            let state: &mut dyn Any = step.sequence.states[sublayer].as_deref_mut().expect(OWN_STATE);
+            state.downcast_mut().expect(OWN_STATE)
+        });
         self.parts.iter().map(|part| part.run).zip(states).filter(|(run, _)| run.tokens > 0)
     }
 }
@@ -104,21 +92,38 @@ impl Angles {
 /// Buffers with a row for each token. They grow to the largest batch and are then reused.
 #[derive(Default)]
 pub struct Memory {
+    /// The values in a row of the residual.
+    pub width: usize,
     pub residual: Buffer,
-    /// The input of the next product, and an FFN's hidden values.
+    /// What a body's first matrices read.
     pub input: Activations,
+    /// What its last matrix reads.
     pub hidden: Activations,
     /// Queries, or a delta layer's channels.
     pub wide: Buffer,
     /// Keys and values, or small gates.
     pub narrow: [Buffer; 2],
-    /// A mixer's heads, or the sum of experts.
+    /// A mixer's heads, and then any output on its way to the residual.
     pub mixed: Buffer,
-    /// A result on its way to the residual.
+    /// A delta layer's gates, or the output of a shared expert.
     pub branch: Buffer,
     pub per_layer: Buffer,
     pub angles: Vec<Angles>,
     pub routing: Routing,
+}
+
+impl Memory {
+    pub fn new(width: usize) -> Self {
+        Self { width, ..Self::default() }
+    }
+
+    /// Makes [`input`](Self::input) the residual, through `norm` if there is one, in these `forms`.
+    pub fn set_input(&mut self, cpu: &mut Cpu, norm: Option<&Norm>, forms: Forms) {
+        let floats = cpu.floats();
+        cpu.enter("norm");
+        self.input.reset(self.width, self.residual.len() / self.width, forms);
+        cpu.fill(&mut self.input, |row, out| copy_row(floats, &self.residual, row, norm, out));
+    }
 }
 
 pub struct Pass<'p, 's> {
@@ -128,15 +133,16 @@ pub struct Pass<'p, 's> {
 }
 
 impl Pass<'_, '_> {
-    /// Drops the tokens whose logits are not wanted from the batch, and from every buffer that outlives a step.
+    /// Drops the tokens whose results are not wanted from the batch, from the buffers that outlive a sublayer, and
+    /// from `wide`, `mixed` and `branch`, in which a body may be holding rows.
     pub fn keep_wanted_rows(&mut self) {
         let (rows, wanted) = (self.batch.rows(), self.batch.wanted_rows());
         if rows == wanted {
             return;
         }
-        let Memory { residual, wide, per_layer, angles, .. } = &mut *self.memory;
-        for buffer in [residual, wide, per_layer].into_iter().chain(angles.iter_mut().map(|angles| &mut angles.values))
-        {
+        let Memory { residual, per_layer, angles, wide, mixed, branch, .. } = &mut *self.memory;
+        let angles = angles.iter_mut().map(|angles| &mut angles.values);
+        for buffer in [residual, per_layer, wide, mixed, branch].into_iter().chain(angles) {
             let (width, mut kept) = (buffer.len() / rows, 0);
             for Part { run, wanted, .. } in self.batch.parts.iter() {
                 let end = run.first_row + run.tokens;

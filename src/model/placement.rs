@@ -1,23 +1,16 @@
-//! Which layers, and whether the head, go to a plugin's device.
+//! Which layers, and whether the head, are on a plugin's device.
 
 use std::collections::BTreeMap;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
 
-use super::describe;
-use super::memory::{self, Budget, LEAST_DEFAULT_CONTEXT};
-use super::network::Network;
-use super::options::LoadOptions;
-use super::pass::Memory;
-use crate::cpu::{Cpu, Dispatch, Matrix, pack_matrices};
+use super::network::{Network, Owner};
+use super::state::{Blanks, Rewind, State};
+use super::sublayer::Sublayer;
+use crate::cpu::{KV_BLOCK, Matrix};
 use crate::offload::abi::Cost;
-use crate::offload::{Candidate, Device, HeadPlacement, PluginRow, Refusal, Survey};
-use crate::{Error, Result};
-
-/// Alternating timings of the head on each side, after two that warm up.
-const HEAD_TIMINGS: usize = 7;
-const NO_ROOM: &str = "the device has too little memory";
+use crate::offload::{Device, Survey};
 
 /// By default, everything is on the host.
 #[derive(Default)]
@@ -35,207 +28,84 @@ pub struct Placement {
     pub survey: Survey,
 }
 
-/// Sets the network's placement and loads the device. The host's matrices are left to be packed, within the budget.
-pub fn place(network: &mut Network, options: &LoadOptions, host: (&mut Cpu, &mut Dispatch)) -> Result<Budget> {
-    let (free, mut survey) = (options.memory_limit.or_else(crate::os::free_memory), Survey::default());
-    let mut placer = Placer { network, options, cpu: host.0, dispatch: host.1, free };
-    let budget = match survey.choose(&options.offload, |plugin, row| placer.offload(plugin, row))? {
-        Some(budget) => budget,
-        None => {
-            network.placement = Placement::default();
-            memory::budget(network, options, free)?
+impl Placement {
+    pub fn is_on_device(&self, owner: Owner) -> bool {
+        match owner {
+            Owner::Embedding => false,
+            Owner::Layer(layer) => self.layers.contains_key(&layer),
+            Owner::Head => self.head,
         }
-    };
-    network.placement.survey = survey;
-    Ok(budget)
+    }
+
+    /// Why `owner` is where it is; empty if no plugin was tried, or a layer was taken.
+    pub fn reason(&self, owner: Owner) -> &str {
+        match owner {
+            Owner::Embedding => "",
+            Owner::Layer(layer) => self.kept.get(&layer).map_or("", String::as_str),
+            Owner::Head => &self.head_reason,
+        }
+    }
+
+    pub fn host_matrices<'a>(&self, network: &'a Network) -> impl Iterator<Item = &'a Matrix> {
+        network.matrices_by_owner().filter(|&(owner, _)| !self.is_on_device(owner)).map(|(_, matrix)| matrix)
+    }
+
+    pub fn host_sublayers<'a>(&self, network: &'a Network) -> impl Iterator<Item = &'a Sublayer> {
+        let layers = network.layers.iter().enumerate();
+        layers.filter(|(index, _)| !self.layers.contains_key(index)).flat_map(|(_, layer)| layer)
+    }
+
+    /// Each sublayer's state in an empty sequence.
+    pub fn empty_states(&self, network: &Network, mut blanks: Blanks) -> Vec<Option<Box<dyn State>>> {
+        let mut states = Vec::new();
+        for (index, layer) in network.layers.iter().enumerate() {
+            states.extend(layer.iter().map(|Sublayer { body, .. }| match self.layers.get(&index) {
+                None => body.empty_state(&mut blanks),
+                Some(cost) => Some(Box::new(OnDevice {
+                    rewind: body.rewind()?,
+                    fixed_bytes: body.state_bytes(0, 0, blanks.kv_type) as usize,
+                    token_bytes: cost.token_bytes as usize,
+                }) as _),
+            }));
+        }
+        states
+    }
 }
 
-struct Placer<'a> {
-    network: &'a mut Network,
-    options: &'a LoadOptions,
-    cpu: &'a mut Cpu,
-    dispatch: &'a mut Dispatch,
-    /// Host memory.
-    free: Option<u64>,
+/// Stands for a state that the device holds, where it takes about these bytes.
+#[derive(Clone)]
+struct OnDevice {
+    rewind: Rewind,
+    fixed_bytes: usize,
+    token_bytes: usize,
 }
 
-/// What a plan takes of the device's memory.
-#[derive(Clone, Copy, Default)]
-struct Load(Cost);
-
-impl Load {
-    fn with(self, cost: Cost) -> Self {
-        Self(Cost {
-            fixed_bytes: self.0.fixed_bytes.saturating_add(cost.fixed_bytes),
-            token_bytes: self.0.token_bytes.saturating_add(cost.token_bytes),
-            working_bytes: self.0.working_bytes.max(cost.working_bytes),
-        })
+impl State for OnDevice {
+    fn fork(&self) -> Box<dyn State> {
+        Box::new(self.clone())
     }
 
-    /// The longest context that fits in `free` bytes.
-    fn context_within(self, free: u64) -> usize {
-        let left = free.checked_sub(self.0.fixed_bytes.saturating_add(self.0.working_bytes));
-        left.map_or(0, |left| left.checked_div(self.0.token_bytes).unwrap_or(u64::MAX).try_into().unwrap_or(usize::MAX))
+    /// The interface has a plugin keep every position of a window too.
+    fn can_go_back(&self, _len: usize) -> bool {
+        self.rewind != Rewind::Never
+    }
+
+    /// The device learns of it from the position of the next pass.
+    fn go_back(&mut self, _len: usize) {}
+
+    fn bytes_held(&self, tokens: usize, _: &mut dyn FnMut(usize) -> bool) -> usize {
+        self.fixed_bytes + self.token_bytes * tokens.next_multiple_of(KV_BLOCK)
+    }
+
+    fn store(&self, _: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        Err(not_storable())
+    }
+
+    fn restore(&mut self, _tokens: usize, _: &mut dyn Read) -> io::Result<()> {
+        Err(not_storable())
     }
 }
 
-impl Placer<'_> {
-    fn offload(&mut self, plugin: &Candidate<'_>, row: &mut PluginRow) -> Result<Budget> {
-        let LoadOptions { offload, batch, kv_type, .. } = self.options;
-        let mut ceiling = u64::MAX;
-        let (mut device, budget) = loop {
-            let mut device = Device::open(plugin, offload.device.as_deref(), self.network.width, *batch, *kv_type)?;
-            if !device.exact && offload.plugin == "auto" {
-                let remedy = format!("only --offload {} uses it", plugin.name);
-                return Err(Error::Device(format!("the results of {} are not the CPU's, so {remedy}", device.name)));
-            }
-            let free = device.free_bytes.min(ceiling);
-            let (load, head_planned) = self.plan(&device, free)?;
-            let mut budget = memory::budget(self.network, self.options, self.free)?;
-            if !self.network.placement.layers.is_empty() {
-                budget.context = budget.context.min(load.context_within(free)).min(device.longest_context);
-            }
-            match self.load(&mut device, budget.context, head_planned) {
-                Ok(()) => break (device, budget),
-                // The plugin's estimate was low, or another program took memory meanwhile.
-                Err(refusal) if refusal.is_lack_of_memory() => {
-                    tracing::debug!("{}: {}; trying with less", device.name, refusal.reason);
-                    let state = load.0.token_bytes.saturating_mul(budget.context as u64);
-                    let planned = state.saturating_add(load.0.fixed_bytes).saturating_add(load.0.working_bytes);
-                    ceiling = planned.min(free).checked_sub(1).ok_or(refusal)? / 8 * 7;
-                }
-                Err(refusal) => return Err(refusal.into()),
-            }
-        };
-        if self.network.placement.head && offload.head == HeadPlacement::Auto {
-            self.place_head_by_timing(&mut device)?;
-        }
-        self.announce(&device, row);
-        let placement = &mut self.network.placement;
-        placement.device = (placement.head || !placement.runs.is_empty()).then(|| Arc::new(device));
-        Ok(budget)
-    }
-
-    /// Takes layers from the last one back, so that they and the head make one trip. Also says if the head fits.
-    fn plan(&mut self, device: &Device, free: u64) -> Result<(Load, bool)> {
-        let (network, offload) = (&*self.network, &self.options.offload);
-        let usual = network.trained_context.min(LEAST_DEFAULT_CONTEXT).min(device.longest_context);
-        let context = self.options.context.unwrap_or(usual);
-        let (mut placement, mut load) = (Placement::default(), Load::default());
-        let add = |load: &mut Load, cost: Cost| {
-            let fits = load.with(cost).context_within(free) >= context;
-            fits.then(|| *load = load.with(cost)).ok_or_else(|| NO_ROOM.to_owned())
-        };
-        let head = match offload.head {
-            HeadPlacement::Host => Err("--offload-head is host".to_owned()),
-            _ => {
-                device.check_head(&describe::head(network))?.map_err(|why| format!("{} declined: {why}", device.plugin))
-            }
-        };
-        if offload.head == HeadPlacement::Device {
-            let added = head.clone().and_then(|cost| add(&mut load, cost));
-            added.map_err(|why| {
-                Error::Device(format!("the head cannot go to the device ({why}); try --offload-head auto"))
-            })?;
-            placement.head = true;
-        }
-        let mut full = false;
-        for layer in network.layers.iter().rev() {
-            let verdict = match describe::layer(network, layer) {
-                _ if offload.layers == Some(placement.layers.len()) => {
-                    Err(format!("--offload-layers is {}", placement.layers.len()))
-                }
-                Err(feature) => Err(format!("plugins take no layers with {feature}")),
-                Ok(_) if context > device.longest_context => Err(format!(
-                    "{} holds a context of at most {}; lower --context",
-                    device.name, device.longest_context
-                )),
-                Ok(described) => match device.check_layer(&described)? {
-                    Err(why) => Err(format!("{} declined: {why}", device.plugin)),
-                    Ok(_) if full => Err(NO_ROOM.to_owned()),
-                    Ok(cost) => add(&mut load, cost).map(|()| cost).inspect_err(|_| full = true),
-                },
-            };
-            match verdict {
-                Ok(cost) => drop(placement.layers.insert(layer.index, cost)),
-                Err(reason) => drop(placement.kept.insert(layer.index, reason)),
-            }
-        }
-        // A head that is placed by timing may stay on the host, so the host's budget keeps room for it.
-        let head = if placement.head { Ok(()) } else { head.and_then(|cost| add(&mut load, cost)) };
-        let indices: Vec<usize> = placement.layers.keys().copied().collect();
-        placement.runs = indices.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len()).collect();
-        placement.head_reason = head.clone().err().unwrap_or_default();
-        self.network.placement = placement;
-        Ok((load, head.is_ok()))
-    }
-
-    fn load(&mut self, device: &mut Device, context: usize, head: bool) -> Result<(), Refusal> {
-        let network = &*self.network;
-        let release = |matrix: &Matrix| matrix.tensor().release(0..matrix.tensor().bytes().len());
-        for run in &network.placement.runs {
-            let layers = &network.layers[run.clone()];
-            let described: Vec<_> = layers.iter().flat_map(|layer| describe::layer(network, layer)).collect();
-            device.load_layers(&described, context)?;
-            layers.iter().flat_map(|layer| layer.matrices()).for_each(release);
-        }
-        if head {
-            device.load_head(&describe::head(network))?;
-            release(&network.head);
-        }
-        self.network.placement.head = head;
-        Ok(())
-    }
-
-    /// Runs differ by more than the two sides may, so the sides take turns, a token each.
-    fn place_head_by_timing(&mut self, device: &mut Device) -> Result<()> {
-        let (network, cpu) = (&mut *self.network, &mut *self.cpu);
-        pack_matrices(cpu, &mut [&mut network.head], |_| ())?;
-        let (mut memory, mut logits) = (Memory::default(), vec![0.0; network.vocabulary()]);
-        network.embedding.read_row(0, memory.residual.resized(network.width))?;
-        cpu.begin_pass(1);
-        let mut times = [Vec::new(), Vec::new()];
-        for _ in 0..2 + HEAD_TIMINGS {
-            for (side, times) in [None, Some(&*device)].into_iter().zip(&mut times) {
-                let started = Instant::now();
-                network.apply_head(side, cpu, &mut memory, &mut logits)?;
-                times.push(1e3 * started.elapsed().as_secs_f64());
-            }
-        }
-        let [host, away] = times.map(|mut times| {
-            times[2..].sort_by(f64::total_cmp);
-            times[2 + HEAD_TIMINGS / 2]
-        });
-        network.placement.head = away < host;
-        network.placement.head_reason = format!("timed at {away:.3} ms on {} and {host:.3} ms on the CPU", device.name);
-        if network.placement.head {
-            // This frees the packed copy.
-            network.head = Matrix::new(network.head.tensor().clone(), 0..network.vocabulary(), self.dispatch);
-        } else {
-            device.unload_head();
-        }
-        Ok(())
-    }
-
-    /// Says in one line what the device holds, and why it does not hold more.
-    fn announce(&self, device: &Device, row: &mut PluginRow) {
-        let placement = &self.network.placement;
-        let (taken, all) = (placement.layers.len(), self.network.layers.len());
-        let mut reasons: Vec<&str> = placement.kept.values().map(String::as_str).collect();
-        reasons.sort_unstable();
-        reasons.dedup();
-        let why = if reasons.is_empty() { String::new() } else { format!(" ({})", reasons.join("; ")) };
-        let head = match placement.head {
-            true => "and the head".to_owned(),
-            false => format!("but not the head ({})", placement.head_reason),
-        };
-        let inexact = if device.exact { "" } else { "; its results differ a little from the CPU's" };
-        row.note_opened(device);
-        row.reason = format!("holds {taken} of {all} layers{why} {head}{inexact}");
-        row.weight_bytes_loaded = device.weight_bytes_sent();
-        if taken > 0 || placement.head {
-            row.status = "used";
-        }
-        tracing::info!("{} ({}) {}", device.name, device.description, row.reason);
-    }
+fn not_storable() -> io::Error {
+    io::Error::other("layers on a device cannot be kept on disk; --offload-layers 0 keeps them on the host")
 }

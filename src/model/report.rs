@@ -62,7 +62,8 @@ pub struct DispatchReport {
     pub operations: Vec<KernelRow>,
     /// Each plugin that was found.
     pub plugins: Vec<PluginRow>,
-    /// What a strict check fails on: unexplained narrower kernels, and a prompt that was read token by token.
+    /// What a strict check fails on: unexplained narrower kernels, a prompt that was read token by token, and weights
+    /// that are repacked at each use.
     pub faults: Vec<String>,
 }
 
@@ -176,6 +177,7 @@ impl DispatchReport {
         let mut row = self.matrix_row(tensor.ty(), phase, ran, choice);
         if !matrix.is_packed() {
             add_note(&mut row.reason, "slow: read from the file at each use, for lack of memory");
+            self.fault("some weights are repacked from the file at each use, for lack of memory".to_owned());
         }
         add_note(&mut row.reason, why_here);
         let experts = Some(matrix.experts()).filter(|&experts| experts > 1);
@@ -223,8 +225,7 @@ impl Model {
         }
         // More tokens than experts make sure that some expert gets two.
         let experts = self.network.matrices().iter().map(|matrix| matrix.experts()).max().unwrap_or(1);
-        let used =
-            self.network.layers.iter().find_map(|layer| layer.experts.as_ref()).map_or(1, |mixture| mixture.used);
+        let used = self.network.experts_used().unwrap_or(1);
         let length = PROMPT_TOKENS.max(experts / used + 1).min(self.context);
         let tokens: Vec<u32> = (0..length).map(|index| (index * 37 % self.vocabulary()) as u32).collect();
 
@@ -242,16 +243,10 @@ impl Model {
     fn collect_calls(&self, report: Option<DispatchReport>, phase: Phase) -> DispatchReport {
         let Runner { cpu, dispatch, .. } = &mut *self.runner();
         let mut report = report.unwrap_or_else(|| DispatchReport::empty(dispatch, cpu.threads()));
-        let (network, placement) = (&self.network, &self.network.placement);
-        let first = network.per_layer.iter().map(|per_layer| (&per_layer.projection, false, ""));
-        let layers = network.layers.iter().flat_map(|layer| {
-            let away = placement.layers.contains_key(&layer.index);
-            let reason = placement.kept.get(&layer.index).map_or("", String::as_str);
-            layer.matrices().into_iter().map(move |matrix| (matrix, away, reason))
-        });
-        let head = (&network.head, placement.head, placement.head_reason.as_str());
-        for (id, (matrix, away, reason)) in first.chain(layers).chain([head]).enumerate() {
-            match placement.device.as_deref().filter(|_| away) {
+        let placement = &self.placement;
+        for (id, (owner, matrix)) in self.network.matrices_by_owner().enumerate() {
+            let reason = placement.reason(owner);
+            match placement.device.as_deref().filter(|_| placement.is_on_device(owner)) {
                 Some(device) => report.add_device_matrix((id, matrix), phase, device, reason),
                 None => report.add_matrix(matrix, phase, dispatch, reason),
             }

@@ -60,7 +60,8 @@ pub struct Device {
     batch: usize,
     /// The length of a row of logits, once the head is loaded.
     vocabulary: Option<usize>,
-    runs: usize,
+    /// For each run, the ropes that its layers read: each one's index, and the length of a row of its angles.
+    runs: Vec<Vec<(usize, usize)>>,
     handle: Mutex<Handle>,
 }
 
@@ -99,7 +100,7 @@ impl Device {
             width,
             batch,
             vocabulary: None,
-            runs: 0,
+            runs: Vec::new(),
             handle: Mutex::new(Handle { device, tensors: Vec::new(), parts: Vec::new(), angles: Vec::new() }),
         })
     }
@@ -136,7 +137,9 @@ impl Device {
         checked(|error| unsafe {
             (self.table.load_layers)(self.handle().device, plain.as_ptr(), plain.len() as u32, context as u32, error)
         })?;
-        self.runs += 1;
+        // SAFETY: a lent description's pointers are null or valid.
+        let attentions = plain.iter().filter_map(|layer| unsafe { layer.attention.as_ref() });
+        self.runs.push(attentions.map(|attention| (attention.rope as usize, attention.rotated as usize)).collect());
         Ok(())
     }
 
@@ -162,7 +165,7 @@ impl Device {
         run: Option<usize>,
         parts: impl Iterator<Item = Rows<'a>>,
         residual: &mut [f32],
-        angles: impl Iterator<Item = &'a [f32]>,
+        angles: impl Iterator<Item = &'a [f32]> + Clone,
         logits: Option<&mut [f32]>,
     ) -> Result<()> {
         let (handle, rows) = (&mut *self.handle(), residual.len() / self.width);
@@ -173,11 +176,15 @@ impl Device {
             handle.parts.push(abi::Part { state: state.state, position, rows, wanted });
         }
         handle.angles.clear();
-        handle.angles.extend(angles.map(<[f32]>::as_ptr));
+        handle.angles.extend(angles.clone().map(<[f32]>::as_ptr));
         let total =
             |count: fn(&abi::Part) -> u32| run.map_or(rows, |_| handle.parts.iter().map(count).sum::<u32>() as _);
         assert!((1..=self.batch).contains(&rows) && total(|part| part.rows) == rows);
-        assert!(run.map_or(logits.is_some(), |run| run < self.runs));
+        assert!(run.map_or(logits.is_some(), |run| run < self.runs.len()));
+        for &(rope, width) in run.iter().flat_map(|&run| &self.runs[run]) {
+            assert_eq!(angles.clone().nth(rope).map(<[f32]>::len), Some(rows * width), "the angles of rope {rope}");
+        }
+        assert_eq!(residual.len(), rows * self.width);
         let room = self.vocabulary.map(|vocabulary| vocabulary * total(|part| part.wanted));
         assert!(logits.as_ref().is_none_or(|logits| Some(logits.len()) == room));
         let pass = abi::Pass {

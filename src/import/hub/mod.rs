@@ -14,10 +14,10 @@ use indicatif::DecimalBytes;
 use self::client::Client;
 use self::shared_cache::SharedCache;
 use super::cache::{Cache, Entry};
-use super::checkpoint::{CONFIG, Checkpoint, describes_model, holds_weights};
-use super::convert::Source;
 use super::{FileType, progress_bar};
+use crate::checkpoint::{CONFIG, Checkpoint, Source, describes_model, holds_weights};
 use crate::gguf::Gguf;
+use crate::model::families::conversions;
 use crate::os::env_var;
 use crate::{Error, Result};
 
@@ -100,7 +100,7 @@ impl Hub {
         }
         let entry = self.entry(repo);
         let _lock = entry.lock()?;
-        self.fetch_checkpoint(repo, &files, &entry)?.open()?.write(out, file_type)?;
+        self.fetch_checkpoint(repo, &files, &entry)?.open(&conversions())?.write(out, file_type)?;
         entry.remove_downloads()
     }
 
@@ -156,7 +156,7 @@ impl Hub {
         let name = repo.rsplit('/').next().unwrap_or(repo).to_owned();
         let mut checkpoint =
             Checkpoint { label: repo.to_owned(), name, files: fetch(&descriptions)?.into_iter().collect() };
-        checkpoint.check_supported()?;
+        checkpoint.check_supported(&conversions())?;
         checkpoint.files.extend(fetch(&weights)?);
         Ok(checkpoint)
     }

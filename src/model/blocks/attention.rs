@@ -1,157 +1,216 @@
 //! Grouped-query attention, with optional biases, head norms, an output gate, a window, or another layer's cache.
 
-use super::rope::Rope;
-use crate::cpu::{Activation, AttentionShape, Matrix, Pairing, Write};
+use std::io::{self, Read};
+use std::sync::Arc;
+
+use super::{Body, LentBody, Output, Site};
+use crate::cpu::{
+    Activation, AttentionShape, Forms, HeadLayout, KV_BLOCK, KvCache, KvType, Mask, Matrix, Pairing, Write,
+};
+use crate::model::keys::Keys;
+use crate::model::lending::{Declined, Lending};
 use crate::model::loader::{Loader, Norm};
 use crate::model::pass::Pass;
+use crate::model::rope::RopeSpec;
+use crate::model::state::{Blanks, Rewind, State, damaged};
+use crate::offload::abi;
 use crate::{Error, Result};
 
-pub struct Attention {
+#[derive(Clone, Copy)]
+pub struct AttentionSpec {
     pub heads: usize,
     pub kv_heads: usize,
-    pub size: usize,
-    pub window: Option<usize>,
-    /// An index into the network's ropes.
-    pub rope: usize,
+    pub head_size: usize,
+    pub mask: Mask,
+    pub rope: Option<RopeSpec>,
     pub pairing: Pairing,
-    pub gated: bool,
     /// What queries are multiplied by, after their rotation.
-    pub scale: f32,
-    pub query: Matrix,
-    pub query_bias: Option<Vec<f32>>,
-    pub query_norm: Option<Norm>,
-    /// The layer whose cache is read: this one, unless it has no `keys`.
-    pub cache_layer: usize,
-    pub keys: Option<KeysAndValues>,
-    pub output: Matrix,
+    pub score_scale: f32,
+    /// Whether Q, K and V must have biases. They always may.
+    pub needs_biases: bool,
+    /// Whether each query head and each key head is normalised.
+    pub normalises_queries_and_keys: bool,
+    /// Whether each value head is normalised, with no weights.
+    pub normalises_values: bool,
+    /// Whether each query head is followed by rows whose sigmoid multiplies its output.
+    pub gates_output: bool,
+    pub cache: Cache,
 }
 
-pub struct KeysAndValues {
-    pub key: Matrix,
-    /// With none, a value starts as the key before its norm.
-    pub value: Option<Matrix>,
-    pub key_bias: Option<Vec<f32>>,
-    pub value_bias: Option<Vec<f32>>,
-    pub key_norm: Option<Norm>,
-    /// The ε of a norm with no weights.
-    pub value_norm: Option<f32>,
+/// Where keys and values come from.
+#[derive(Clone, Copy)]
+pub enum Cache {
+    /// From a matrix each.
+    Own,
+    /// From the keys' matrix: a value starts as the key before its norm.
+    OwnFromKeys,
+    /// From the cache of an earlier sublayer, of the same shape and mask.
+    SharedWith { sublayer: usize },
 }
 
-impl Attention {
-    /// `earlier` is given when the layer must share the cache of one of those layers.
-    pub fn load<'a>(
-        loader: &mut Loader<'_>,
-        index: usize,
-        ropes: &mut Vec<Rope>,
-        earlier: Option<impl DoubleEndedIterator<Item = &'a Self>>,
-    ) -> Result<Self> {
-        let (architecture, width) = (loader.architecture, loader.width);
-        let sliding =
-            architecture.sliding_windows && loader.for_layer("attention.sliding_window_pattern")?.unwrap_or(false);
-        let window = sliding.then(|| loader.size("attention.sliding_window")).transpose()?;
-        let (heads, kv_heads, size) = head_shape(loader, if sliding { "_swa" } else { "" })?;
-        let gated = architecture.gated_attention;
-        let (query_rows, kv_rows) = (heads * size * (1 + usize::from(gated)), kv_heads * size);
-
-        let fused = loader.has("attn_qkv");
-        let part = |loader: &mut Loader<'_>, name: &str, first: usize, rows: usize| {
-            if fused {
-                loader.matrix_part("attn_qkv", &[width, query_rows + 2 * kv_rows], first..first + rows)
-            } else {
-                loader.matrix(name, &[width, rows])
-            }
-        };
-        let bias = |loader: &mut Loader<'_>, name: &str, len: usize| {
-            (architecture.qkv_bias || loader.has(name)).then(|| loader.values(name, &[len])).transpose()
-        };
-        let norm =
-            |loader: &mut Loader<'_>, name: &str| architecture.qk_norm.then(|| loader.norm(name, size)).transpose();
-        let query = part(loader, "attn_q", 0, query_rows)?;
-
-        let (cache_layer, keys) = match earlier {
-            Some(mut earlier) => {
-                ["attn_k", "attn_v", "attn_k_norm"].into_iter().for_each(|name| loader.skip(name));
-                let owner = earlier.rfind(|other| other.window == window);
-                let owner = owner.filter(|owner| (owner.kv_heads, owner.size) == (kv_heads, size));
-                let no_owner =
-                    || loader.bad(format_args!("layer {index} has no earlier layer whose cache it can share"));
-                (owner.ok_or_else(no_owner)?.cache_layer, None)
-            }
-            None => {
-                let has_values = fused || loader.has("attn_v") || !architecture.normalised_values;
-                let keys = KeysAndValues {
-                    key: part(loader, "attn_k", query_rows, kv_rows)?,
-                    value: has_values.then(|| part(loader, "attn_v", query_rows + kv_rows, kv_rows)).transpose()?,
-                    key_bias: bias(loader, "attn_k.bias", kv_rows)?,
-                    value_bias: bias(loader, "attn_v.bias", kv_rows)?,
-                    key_norm: norm(loader, "attn_k_norm")?,
-                    value_norm: architecture.normalised_values.then_some(loader.epsilon),
-                };
-                (index, Some(keys))
-            }
-        };
-        let rope = Rope::load(loader, size, sliding)?;
-        let rope = ropes.iter().position(|known| *known == rope).unwrap_or_else(|| {
-            ropes.push(rope);
-            ropes.len() - 1
-        });
+impl AttentionSpec {
+    /// Plain causal attention with no rope. The keys that give the head's size end in `suffix`.
+    pub fn read(keys: Keys<'_>, suffix: &str, pairing: Pairing) -> Result<Self> {
+        let heads = keys.size("attention.head_count")?;
+        let kv_heads = keys.optional_size("attention.head_count_kv")?.unwrap_or(heads);
+        if !heads.is_multiple_of(kv_heads) {
+            let problem = format!("is {kv_heads}, which does not divide {heads}");
+            return Err(keys.bad_key("attention.head_count_kv", &problem));
+        }
+        let head_size = keys.optional_size(&format!("attention.key_length{suffix}"))?.unwrap_or(keys.width()? / heads);
+        let value_size = keys.optional_size(&format!("attention.value_length{suffix}"))?.unwrap_or(head_size);
+        if head_size == 0 || !head_size.is_multiple_of(16) || value_size != head_size {
+            return Err(Error::Unsupported(format!(
+                "attention heads have keys of {head_size} values and values of {value_size}; both must be one multiple \
+                 of 16"
+            )));
+        }
         Ok(Self {
             heads,
             kv_heads,
-            size,
-            window,
-            rope,
-            pairing: architecture.pairing,
-            gated,
-            scale: if architecture.normalised_values { 1.0 } else { 1.0 / (size as f32).sqrt() },
-            query,
-            query_bias: bias(loader, "attn_q.bias", query_rows)?,
-            query_norm: norm(loader, "attn_q_norm")?,
-            cache_layer,
-            keys,
-            output: loader.matrix("attn_output", &[heads * size, width])?,
+            head_size,
+            mask: Mask::Causal,
+            rope: None,
+            pairing,
+            score_scale: 1.0 / (head_size as f32).sqrt(),
+            needs_biases: false,
+            normalises_queries_and_keys: false,
+            normalises_values: false,
+            gates_output: false,
+            cache: Cache::Own,
         })
     }
 
-    /// The matrices that read the layer's input.
-    pub fn inputs(&self) -> [Option<&Matrix>; 3] {
-        let keys = self.keys.as_ref();
-        [Some(&self.query), keys.map(|keys| &keys.key), keys.and_then(|keys| keys.value.as_ref())]
+    /// From one query head to the next.
+    fn query_stride(&self) -> usize {
+        self.head_size * if self.gates_output { 2 } else { 1 }
     }
 
-    /// Projects `pass.input`, and appends to the caches. The queries are left in `pass.wide`.
-    pub fn absorb(&self, pass: &mut Pass<'_, '_>) -> Result<()> {
+    pub(super) fn load(self, loader: &mut Loader<'_>) -> Result<Attention> {
+        let (width, query_rows, kv_rows) =
+            (loader.width, self.heads * self.query_stride(), self.kv_heads * self.head_size);
+        let fused = loader.keys.has_tensor("attn_qkv");
+        let matrix = |loader: &mut Loader<'_>, name: &str, first: usize, rows: usize| match fused {
+            true => loader.matrix_part("attn_qkv", &[width, query_rows + 2 * kv_rows], first..first + rows),
+            false => loader.matrix(name, &[width, rows]),
+        };
+        let bias = |loader: &mut Loader<'_>, name: &str, len: usize| {
+            (self.needs_biases || loader.keys.has_tensor(name)).then(|| loader.values(name, &[len])).transpose()
+        };
+        let norm = |loader: &mut Loader<'_>, name: &str| {
+            self.normalises_queries_and_keys.then(|| loader.norm(name, self.head_size)).transpose()
+        };
+        let query = matrix(loader, "attn_q", 0, query_rows)?;
+        let own = match self.cache {
+            Cache::SharedWith { .. } => {
+                ["attn_k", "attn_v", "attn_k_norm"].into_iter().for_each(|name| loader.skip(name));
+                None
+            }
+            cache => Some(KeysAndValues {
+                key: matrix(loader, "attn_k", query_rows, kv_rows)?,
+                value: matches!(cache, Cache::Own)
+                    .then(|| matrix(loader, "attn_v", query_rows + kv_rows, kv_rows))
+                    .transpose()?,
+                key_bias: bias(loader, "attn_k.bias", kv_rows)?,
+                value_bias: bias(loader, "attn_v.bias", kv_rows)?,
+                key_norm: norm(loader, "attn_k_norm")?,
+                value_epsilon: self.normalises_values.then_some(loader.epsilon),
+            }),
+        };
+        let (angles, rotated) = loader.rope(self.rope)?;
+        Ok(Attention {
+            spec: self,
+            angles,
+            rotated,
+            query,
+            query_bias: bias(loader, "attn_q.bias", query_rows)?,
+            query_norm: norm(loader, "attn_q_norm")?,
+            own,
+            output: loader.matrix("attn_output", &[self.heads * self.head_size, width])?,
+        })
+    }
+}
+
+pub struct Attention {
+    spec: AttentionSpec,
+    /// Which of the pass's tables of angles it takes, and the length of a row there.
+    angles: usize,
+    rotated: usize,
+    query: Matrix,
+    query_bias: Option<Vec<f32>>,
+    query_norm: Option<Norm>,
+    own: Option<KeysAndValues>,
+    output: Matrix,
+}
+
+struct KeysAndValues {
+    key: Matrix,
+    value: Option<Matrix>,
+    key_bias: Option<Vec<f32>>,
+    value_bias: Option<Vec<f32>>,
+    key_norm: Option<Norm>,
+    /// The ε of the values' norm, if they have one.
+    value_epsilon: Option<f32>,
+}
+
+impl Attention {
+    /// The matrices that read the sublayer's input.
+    fn inputs(&self) -> [Option<&Matrix>; 3] {
+        let own = self.own.as_ref();
+        [Some(&self.query), own.map(|own| &own.key), own.and_then(|own| own.value.as_ref())]
+    }
+
+    fn layout(&self, ty: KvType) -> HeadLayout {
+        HeadLayout { ty, size: self.spec.head_size }
+    }
+}
+
+impl Body for Attention {
+    fn matrices(&self) -> Vec<&Matrix> {
+        self.inputs().into_iter().flatten().chain([&self.output]).collect()
+    }
+
+    fn matrices_mut(&mut self) -> Vec<&mut Matrix> {
+        let own = self.own.iter_mut().flat_map(|own| [&mut own.key].into_iter().chain(&mut own.value));
+        [&mut self.query].into_iter().chain(own).chain([&mut self.output]).collect()
+    }
+
+    fn input_forms(&self) -> Forms {
+        Matrix::forms(self.inputs().into_iter().flatten())
+    }
+
+    /// Appends to the caches, and leaves the queries in `memory.wide`.
+    fn absorb(&self, pass: &mut Pass<'_, '_>, site: Site<'_>) -> Result<()> {
         let (cpu, memory) = (&mut *pass.cpu, &mut *pass.memory);
         let [query, key, value] = self.inputs();
         let [keys, values] = &mut memory.narrow;
         cpu.enter("attn_qkv");
         cpu.project(&memory.input, Write::Replace, [(query, &mut memory.wide), (key, keys), (value, values)]);
-        let Some(own) = &self.keys else { return Ok(()) };
+        let Some(own) = &self.own else { return Ok(()) };
 
         cpu.enter("kv_store");
-        let (floats, angles) = (cpu.floats(), &memory.angles[self.rope]);
-        let caches = pass.batch.states_mut(self.cache_layer).map(|(run, state)| (run, state.cache_mut()));
+        let (floats, angles, size) = (cpu.floats(), &memory.angles[self.angles], self.spec.head_size);
+        let caches = pass.batch.states_mut::<KvCache>(site.sublayer);
         cpu.store_kv(caches, [keys, if value.is_some() { values } else { keys }], |row, head, key, value| {
             for (bias, values) in [(&own.key_bias, &mut *key), (&own.value_bias, &mut *value)] {
                 if let Some(bias) = bias {
-                    floats.add_scaled(values, &bias[head * self.size..][..self.size], 1.0);
+                    floats.add_scaled(values, &bias[head * size..][..size], 1.0);
                 }
             }
             if let Some(norm) = &own.key_norm {
                 norm.apply(floats, key);
             }
-            if let Some(epsilon) = own.value_norm {
+            if let Some(epsilon) = own.value_epsilon {
                 floats.rms_norm(value, None, epsilon);
             }
-            floats.rotate(self.pairing, key, angles.row(row));
+            floats.rotate(self.spec.pairing, key, angles.row(row));
         })
     }
 
-    /// Attends with the queries in `pass.wide`, and leaves the output matrix's input in `pass.input`.
-    pub fn emit(&self, pass: &mut Pass<'_, '_>) {
-        let (cpu, memory) = (&mut *pass.cpu, &mut *pass.memory);
-        let (floats, angles, size) = (cpu.floats(), &memory.angles[self.rope], self.size);
-        let query_stride = self.query.rows() / self.heads;
+    fn emit(&self, pass: &mut Pass<'_, '_>, site: Site<'_>) -> Output<'_> {
+        let (cpu, memory, spec) = (&mut *pass.cpu, &mut *pass.memory, &self.spec);
+        let (floats, angles) = (cpu.floats(), &memory.angles[self.angles]);
+        let (size, query_stride) = (spec.head_size, spec.query_stride());
         cpu.enter("attention");
         cpu.map_rows(&mut memory.wide, self.query.rows(), |row, queries| {
             if let Some(bias) = &self.query_bias {
@@ -161,41 +220,143 @@ impl Attention {
                 if let Some(norm) = &self.query_norm {
                     norm.apply(floats, query);
                 }
-                floats.rotate(self.pairing, query, angles.row(row));
-                floats.scale(query, self.scale);
+                floats.rotate(spec.pairing, query, angles.row(row));
+                floats.scale(query, spec.score_scale);
             }
         });
-        let caches = pass.batch.states(self.cache_layer).map(|(run, state)| (run, state.cache()));
-        let shape = AttentionShape { heads: self.heads, size, query_stride };
-        cpu.attend(shape, caches, &memory.wide, &mut memory.mixed);
+        let caches = pass.batch.states::<KvCache>(self.borrowed_state().unwrap_or(site.sublayer));
+        cpu.attend(AttentionShape { heads: spec.heads, size, query_stride }, caches, &memory.wide, &mut memory.mixed);
 
         let width = self.output.depth();
         cpu.enter("attn_output");
-        cpu.fill(memory.input.reset(width, pass.batch.rows(), Matrix::forms([&self.output])), |row, out| {
+        cpu.fill(memory.hidden.reset(width, pass.batch.rows(), Matrix::forms([&self.output])), |row, out| {
             out.copy_from_slice(&memory.mixed[row * width..][..width]);
-            if self.gated {
+            if spec.gates_output {
                 let heads = memory.wide[row * self.query.rows()..].chunks_exact(query_stride);
                 for (out, head) in out.chunks_exact_mut(size).zip(heads) {
                     floats.gate(Activation::Sigmoid, out, &head[size..]);
                 }
             }
         });
+        Output::Product(&self.output)
+    }
+
+    fn lend<'a>(&'a self, lending: &mut Lending<'a>) -> Result<LentBody, Declined> {
+        let Self { spec, angles, rotated, query, query_bias, query_norm, own, output } = self;
+        let AttentionSpec {
+            heads,
+            kv_heads,
+            head_size,
+            mask,
+            pairing,
+            score_scale,
+            gates_output,
+            // Loading has turned these into the angles, biases, norms and matrices that are passed on below.
+            rope: _,
+            needs_biases: _,
+            normalises_queries_and_keys: _,
+            normalises_values: _,
+            cache: _,
+        } = *spec;
+        let KeysAndValues { key, value, key_bias, value_bias, key_norm, value_epsilon } =
+            own.as_ref().ok_or("a shared KV cache")?;
+        if value_epsilon.is_some() {
+            return Err("normalised values");
+        }
+        let attention = abi::Attention {
+            query: lending.matrix(query),
+            key: lending.matrix(key),
+            value: lending.matrix(value.as_ref().ok_or("keys that serve as values")?),
+            output: lending.matrix(output),
+            query_bias: lending.floats(query_bias.as_deref()),
+            key_bias: lending.floats(key_bias.as_deref()),
+            value_bias: lending.floats(value_bias.as_deref()),
+            query_norm: lending.norm(query_norm.as_ref()),
+            key_norm: lending.norm(key_norm.as_ref()),
+            heads: heads as u32,
+            kv_heads: kv_heads as u32,
+            head_size: head_size as u32,
+            window: match mask {
+                Mask::Causal => 0,
+                Mask::Window(window) => window as u32,
+                Mask::TwoWay => return Err("two-way attention"),
+            },
+            rope: *angles as u32,
+            rotated: *rotated as u32,
+            pairing: match pairing {
+                Pairing::Adjacent => abi::PAIR_ADJACENT,
+                Pairing::Halves => abi::PAIR_HALVES,
+            },
+            gated: gates_output.into(),
+            scale: score_scale,
+        };
+        Ok(LentBody::Attention(lending.lender.keep(attention)))
+    }
+
+    fn rewind(&self) -> Option<Rewind> {
+        self.own.as_ref().map(|_| match self.spec.mask {
+            Mask::Causal => Rewind::Anywhere,
+            Mask::Window(_) => Rewind::ToStartOfLastPass,
+            Mask::TwoWay => Rewind::Never,
+        })
+    }
+
+    fn empty_state(&self, blanks: &mut Blanks) -> Option<Box<dyn State>> {
+        let (layout, pages) = (self.layout(blanks.kv_type), Arc::clone(&blanks.pages));
+        self.own.as_ref().map(|_| Box::new(KvCache::new(layout, self.spec.kv_heads, self.spec.mask, pages)) as _)
+    }
+
+    fn state_bytes(&self, tokens: usize, batch: usize, kv_type: KvType) -> u64 {
+        let held = match self.spec.mask {
+            _ if self.own.is_none() => 0,
+            Mask::Window(window) => tokens.min(window + batch + KV_BLOCK),
+            Mask::Causal | Mask::TwoWay => tokens,
+        };
+        held.div_ceil(KV_BLOCK) as u64 * (self.spec.kv_heads * self.layout(kv_type).bytes()) as u64
+    }
+
+    fn borrowed_state(&self) -> Option<usize> {
+        if let Cache::SharedWith { sublayer } = self.spec.cache { Some(sublayer) } else { None }
+    }
+
+    fn looks_ahead(&self) -> bool {
+        self.spec.mask == Mask::TwoWay
     }
 }
 
-/// Query heads, KV heads and their size.
-fn head_shape(loader: &Loader<'_>, suffix: &str) -> Result<(usize, usize, usize)> {
-    let heads = loader.size("attention.head_count")?;
-    let kv_heads = loader.optional_size("attention.head_count_kv")?.unwrap_or(heads);
-    if !heads.is_multiple_of(kv_heads) {
-        return Err(loader.bad_key("attention.head_count_kv", &format!("is {kv_heads}, which does not divide {heads}")));
+/// The stored form is the number of the first block that is held (u32), and then the pages.
+impl State for KvCache {
+    fn fork(&self) -> Box<dyn State> {
+        Box::new(self.clone())
     }
-    let size = loader.optional_size(&format!("attention.key_length{suffix}"))?.unwrap_or(loader.width / heads);
-    let value_size = loader.optional_size(&format!("attention.value_length{suffix}"))?.unwrap_or(size);
-    if size == 0 || !size.is_multiple_of(16) || value_size != size {
-        return Err(Error::Unsupported(format!(
-            "attention heads have keys of {size} values and values of {value_size}; both must be one multiple of 16"
-        )));
+
+    fn can_go_back(&self, len: usize) -> bool {
+        self.can_resume_at(len)
     }
-    Ok((heads, kv_heads, size))
+
+    fn go_back(&mut self, len: usize) {
+        self.truncate(len);
+    }
+
+    fn bytes_held(&self, _tokens: usize, is_unseen: &mut dyn FnMut(usize) -> bool) -> usize {
+        self.pages().filter(|&(address, _)| is_unseen(address)).map(|(_, page)| page.len()).sum()
+    }
+
+    fn store(&self, put: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        put(&(self.first_block() as u32).to_le_bytes())?;
+        self.pages().try_for_each(|(_, page)| put(page))
+    }
+
+    fn restore(&mut self, tokens: usize, source: &mut dyn Read) -> io::Result<()> {
+        let mut first_block = [0; 4];
+        source.read_exact(&mut first_block)?;
+        let blocks = u32::from_le_bytes(first_block) as usize..tokens.div_ceil(KV_BLOCK);
+        let fill =
+            |page: &mut [u8]| source.read_exact(page).map_err(|source| Error::Io { context: String::new(), source });
+        KvCache::restore(self, blocks, fill).map_err(|error| match error {
+            Error::Io { source, .. } => source,
+            other => io::Error::other(other),
+        })?;
+        if self.can_resume_at(tokens) { Ok(()) } else { Err(damaged("a layer lacks some of its positions")) }
+    }
 }

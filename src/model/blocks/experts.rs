@@ -1,115 +1,179 @@
-//! A mixture of experts. Tokens are sorted by expert, so that in prefill each expert runs as a GEMM.
+//! A mixture of experts, with an optional FFN that every token takes beside them.
 
-use super::ffn::Ffn;
+use super::ffn::{Ffn, FfnSpec};
+use super::{Body, LentBody, Output, Site};
 use crate::Result;
-use crate::cpu::{Buffer, Cpu, Matrix, Write, exp};
-use crate::model::loader::{Loader, Norm};
-use crate::model::pass::Memory;
+use crate::cpu::{Activation, Cpu, Forms, Matrix, Write, sigmoid};
+use crate::model::keys::Keys;
+use crate::model::lending::{Declined, Lending};
+use crate::model::loader::{Loader, Norm, copy_row};
+use crate::model::pass::{Memory, Pass};
 
-pub struct Experts {
-    pub router: Matrix,
+pub struct ExpertsSpec {
+    pub count: usize,
     /// How many experts each token uses.
     pub used: usize,
-    pub ffn: Ffn,
-    /// A factor on each expert's output.
-    pub scales: Option<Vec<f32>>,
+    pub routed: FfnSpec,
+    pub shared: Option<FfnSpec>,
+    /// A matrix of one row, whose sigmoid weighs the shared FFN.
+    pub shared_gate: Option<&'static str>,
+    pub branch_norms: Option<BranchNormsSpec>,
 }
 
-/// One pass's choice of experts. A slot is one token's use of one expert.
-#[derive(Default)]
-pub struct Routing {
-    scores: Buffer,
-    /// For each token and rank, the expert (a whole number) and its weight.
-    picks: Buffer,
-    counts: Vec<usize>,
-    next_slots: Vec<usize>,
-    slot_of_pick: Vec<usize>,
-    token_of_slot: Vec<usize>,
-    outputs: Buffer,
+/// Where the routed experts and the shared FFN are normalised apart. The sublayer's norm then serves the shared FFN alone.
+pub struct BranchNormsSpec {
+    /// Its weights are divided by the root of the width.
+    pub router: &'static str,
+    pub routed_input: &'static str,
+    pub routed_output: &'static str,
+    pub shared_output: &'static str,
+}
+
+impl ExpertsSpec {
+    /// Routed experts and nothing else.
+    pub fn read(keys: Keys<'_>, activation: Activation) -> Result<Self> {
+        let (count, used) = (keys.size("expert_count")?, keys.size("expert_used_count")?);
+        if used > count {
+            return Err(keys.bad_key("expert_used_count", &format!("is {used}, of only {count} experts")));
+        }
+        let routed = FfnSpec::routed(keys, activation)?;
+        Ok(Self { count, used, routed, shared: None, shared_gate: None, branch_norms: None })
+    }
+
+    pub(super) fn load(self, loader: &mut Loader<'_>) -> Result<Experts> {
+        let Self { count, used, routed, shared, shared_gate, branch_norms } = self;
+        let width = loader.width;
+        Ok(Experts {
+            used,
+            router: loader.matrix("ffn_gate_inp", &[width, count])?,
+            routed: routed.load(loader, count)?,
+            scales: loader.optional_values("ffn_down_exps.scale", count)?,
+            shared: shared.map(|shared| shared.load(loader, 1)).transpose()?,
+            shared_gate: shared_gate.map(|name| loader.matrix(name, &[width, 1])).transpose()?,
+            branch_norms: branch_norms.map(|norms| norms.load(loader)).transpose()?,
+        })
+    }
+}
+
+impl BranchNormsSpec {
+    fn load(self, loader: &mut Loader<'_>) -> Result<BranchNorms> {
+        let width = loader.width;
+        let mut router = loader.norm(self.router, width)?;
+        router.weights.iter_mut().for_each(|weight| *weight /= (width as f32).sqrt());
+        Ok(BranchNorms {
+            router,
+            routed_input: loader.norm(self.routed_input, width)?,
+            routed_output: loader.norm(self.routed_output, width)?,
+            shared_output: loader.norm(self.shared_output, width)?,
+        })
+    }
+}
+
+pub struct Experts {
+    used: usize,
+    router: Matrix,
+    routed: Ffn,
+    /// A factor on each expert's output.
+    scales: Option<Vec<f32>>,
+    shared: Option<Ffn>,
+    shared_gate: Option<Matrix>,
+    branch_norms: Option<BranchNorms>,
+}
+
+struct BranchNorms {
+    router: Norm,
+    routed_input: Norm,
+    routed_output: Norm,
+    shared_output: Norm,
 }
 
 impl Experts {
-    pub fn load(loader: &mut Loader<'_>) -> Result<Self> {
-        let (count, used) = (loader.size("expert_count")?, loader.size("expert_used_count")?);
-        if used > count {
-            return Err(loader.bad_key("expert_used_count", &format!("is {used}, of only {count} experts")));
+    /// Leaves the output in `memory.branch`, and each token's gate in `memory.narrow[0]`.
+    fn run_shared(&self, cpu: &mut Cpu, memory: &mut Memory, shared: &Ffn) {
+        let Memory { width, input, hidden, branch, narrow: [gates, _], .. } = memory;
+        cpu.enter("ffn_gate_up");
+        cpu.project(input, Write::Replace, [(self.shared_gate.as_ref(), gates)]);
+        shared.expand(cpu, input, hidden);
+        cpu.enter("ffn_down");
+        cpu.project(hidden, Write::Replace, [(Some(&shared.down), &mut *branch)]);
+        if let Some(norms) = &self.branch_norms {
+            let floats = cpu.floats();
+            cpu.map_rows(branch, *width, |_, row| norms.shared_output.apply(floats, row));
         }
-        Ok(Self {
-            router: loader.matrix("ffn_gate_inp", &[loader.width, count])?,
-            used,
-            ffn: Ffn::load(loader, "_exps", "expert_feed_forward_length", count)?,
-            scales: loader.optional_values("ffn_down_exps.scale", count)?,
-        })
     }
 
-    /// Routes by the residual under `router_norm`, and runs the experts on it under `input_norm`.
-    pub fn run(&self, cpu: &mut Cpu, memory: &mut Memory, router_norm: &Norm, input_norm: &Norm) {
-        let Memory { residual, input, hidden, routing, .. } = memory;
-        let (floats, width, experts) = (cpu.floats(), self.router.depth(), self.router.rows());
-        let tokens = residual.len() / width;
+    fn route(&self, cpu: &mut Cpu, memory: &mut Memory) {
+        if let Some(norms) = &self.branch_norms {
+            memory.set_input(cpu, Some(&norms.router), Matrix::forms([&self.router]));
+        }
         cpu.enter("router");
-        input.reset(width, tokens, Matrix::forms([&self.router]));
-        cpu.fill(input, |token, out| router_norm.copy_row(floats, residual, token, out));
-        cpu.project(input, Write::Replace, [(Some(&self.router), &mut routing.scores)]);
-        cpu.map_rows(routing.picks.resized(tokens * self.used * 2), self.used * 2, |token, picks| {
-            self.pick(&routing.scores[token * experts..][..experts], picks.as_chunks_mut().0);
-        });
-        routing.sort_by_expert(experts, self.used);
+        cpu.project(&memory.input, Write::Replace, [(Some(&self.router), &mut memory.routing.scores)]);
+        memory.routing.choose(cpu, self.router.rows(), self.used, self.scales.as_deref());
+    }
 
+    /// The input is made again, with a row for each slot, since the kernels want an expert's tokens side by side.
+    fn run_routed(&self, cpu: &mut Cpu, memory: &mut Memory, norm: Option<&Norm>) {
+        let Memory { width, residual, input, hidden, routing, .. } = memory;
+        let (floats, norm) = (cpu.floats(), self.branch_norms.as_ref().map(|norms| &norms.routed_input).or(norm));
         cpu.enter("experts_gate_up");
-        let forms = Matrix::forms([&self.ffn.gate, &self.ffn.up]);
-        input.reset_by_expert(width, routing.counts.iter().copied().enumerate(), forms);
-        cpu.fill(input, |slot, out| input_norm.copy_row(floats, residual, routing.token_of_slot[slot], out));
-        self.ffn.expand(cpu, input, hidden);
+        input.reset_by_expert(*width, routing.slots_by_expert(), self.routed.input_forms());
+        cpu.fill(input, |slot, out| copy_row(floats, residual, routing.token_of(slot), norm, out));
+        self.routed.expand(cpu, input, hidden);
         cpu.enter("experts_down");
-        cpu.project(hidden, Write::Replace, [(Some(&self.ffn.down), &mut routing.outputs)]);
+        cpu.project(hidden, Write::Replace, [(Some(&self.routed.down), &mut routing.outputs)]);
     }
 
-    /// The best experts, the lower number winning a tie, weighted by the softmax of their scores alone.
-    fn pick(&self, scores: &[f32], picks: &mut [[f32; 2]]) {
-        picks.fill([0.0, f32::NEG_INFINITY]);
-        for (expert, &score) in scores.iter().enumerate() {
-            // A NaN is made to win, so that it reaches the logits and is reported.
-            let score = if score.is_nan() { f32::INFINITY } else { score };
-            if score > picks[self.used - 1][1] {
-                let rank = picks.partition_point(|[_, better]| *better >= score);
-                picks.copy_within(rank..self.used - 1, rank + 1);
-                picks[rank] = [expert as f32, score];
+    /// Adds each token's experts, best first, and then the shared FFN, into `memory.mixed`.
+    fn sum(&self, cpu: &mut Cpu, memory: &mut Memory) {
+        let Memory { width, residual, branch, mixed, routing, narrow: [gates, _], .. } = memory;
+        let (floats, width) = (cpu.floats(), *width);
+        cpu.enter("experts_sum");
+        cpu.map_rows(mixed.resized(residual.len()), width, |token, sum| {
+            sum.fill(0.0);
+            routing.outputs_of(token, width).for_each(|(output, weight)| floats.add_scaled(sum, output, weight));
+            if let Some(norms) = &self.branch_norms {
+                norms.routed_output.apply(floats, sum);
             }
-        }
-        let (best, mut total) = (picks[0][1], 0.0);
-        for [_, weight] in picks.iter_mut() {
-            *weight = exp(*weight - best);
-            total += *weight;
-        }
-        for [expert, weight] in picks {
-            *weight = *weight / total * self.scales.as_ref().map_or(1.0, |scales| scales[*expert as usize]);
-        }
-    }
-
-    /// A token's expert outputs and their weights, best first, which is the order in which they are added.
-    pub fn outputs<'a>(&self, routing: &'a Routing, token: usize) -> impl Iterator<Item = (&'a [f32], f32)> {
-        let width = self.router.depth();
-        (token * self.used..(token + 1) * self.used).map(move |pick| {
-            (&routing.outputs[routing.slot_of_pick[pick] * width..][..width], routing.picks[2 * pick + 1])
-        })
+            if self.shared.is_some() {
+                let weight = if self.shared_gate.is_some() { sigmoid(gates[token]) } else { 1.0 };
+                floats.add_scaled(sum, &branch[token * width..][..width], weight);
+            }
+        });
     }
 }
 
-impl Routing {
-    fn sort_by_expert(&mut self, experts: usize, used: usize) {
-        let picked = || self.picks.iter().step_by(2).map(|&expert| expert as usize);
-        self.counts.clear();
-        self.counts.resize(experts, 0);
-        picked().for_each(|expert| self.counts[expert] += 1);
-        self.next_slots.clear();
-        self.next_slots.extend(self.counts.iter().scan(0, |next, count| Some(std::mem::replace(next, *next + count))));
-        self.slot_of_pick.clear();
-        self.token_of_slot.resize(self.picks.len() / 2, 0);
-        for (pick, expert) in picked().enumerate() {
-            self.slot_of_pick.push(self.next_slots[expert]);
-            self.token_of_slot[self.next_slots[expert]] = pick / used;
-            self.next_slots[expert] += 1;
+impl Body for Experts {
+    fn matrices(&self) -> Vec<&Matrix> {
+        let shared = self.shared_gate.iter().chain(self.shared.iter().flat_map(Ffn::matrices));
+        shared.chain([&self.router]).chain(self.routed.matrices()).collect()
+    }
+
+    fn matrices_mut(&mut self) -> Vec<&mut Matrix> {
+        let shared = self.shared_gate.iter_mut().chain(self.shared.iter_mut().flat_map(Ffn::matrices_mut));
+        shared.chain([&mut self.router]).chain(self.routed.matrices_mut()).collect()
+    }
+
+    fn input_forms(&self) -> Forms {
+        let router = self.branch_norms.is_none().then_some(&self.router);
+        Matrix::forms(self.shared.iter().flat_map(Ffn::inputs).chain(&self.shared_gate).chain(router))
+    }
+
+    fn emit(&self, pass: &mut Pass<'_, '_>, site: Site<'_>) -> Output<'_> {
+        let (cpu, memory) = (&mut *pass.cpu, &mut *pass.memory);
+        if let Some(shared) = &self.shared {
+            self.run_shared(cpu, memory, shared);
         }
+        self.route(cpu, memory);
+        self.run_routed(cpu, memory, site.norm);
+        self.sum(cpu, memory);
+        Output::Rows
+    }
+
+    fn lend<'a>(&'a self, _: &mut Lending<'a>) -> Result<LentBody, Declined> {
+        Err("experts")
+    }
+
+    fn experts_used(&self) -> Option<usize> {
+        Some(self.used)
     }
 }

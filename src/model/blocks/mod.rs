@@ -1,15 +1,40 @@
-//! The blocks that architectures are made of. Each file has one block's weights, how they load, and its step.
+//! The bodies that sublayers are made of. Each file has one body's description, its weights, its step, its state, and
+//! what plugins are told of it.
 
 mod attention;
+mod body;
 mod delta;
 mod experts;
 mod ffn;
-mod layer;
 mod per_layer;
-mod rope;
 
-pub use layer::{Layer, Mixer, normalize};
-pub use per_layer::PerLayerEmbedding;
-pub use rope::Rope;
+pub use attention::{AttentionSpec, Cache};
+pub use body::{Body, LentBody, Output, Site};
+pub use delta::DeltaSpec;
+pub use experts::{BranchNormsSpec, ExpertsSpec};
+pub use ffn::FfnSpec;
+pub use per_layer::{PerLayerEmbedding, PerLayerInputSpec};
 
-pub use experts::Routing;
+use super::loader::Loader;
+use crate::Result;
+
+/// The list of bodies.
+pub enum BodySpec {
+    Attention(AttentionSpec),
+    Delta(DeltaSpec),
+    Ffn(FfnSpec),
+    Experts(ExpertsSpec),
+    PerLayerInput(PerLayerInputSpec),
+}
+
+impl BodySpec {
+    pub fn load(self, loader: &mut Loader<'_>) -> Result<Box<dyn Body>> {
+        Ok(match self {
+            Self::Attention(spec) => Box::new(spec.load(loader)?),
+            Self::Delta(spec) => Box::new(spec.load(loader)?),
+            Self::Ffn(spec) => Box::new(spec.load(loader, 1)?),
+            Self::Experts(spec) => Box::new(spec.load(loader)?),
+            Self::PerLayerInput(spec) => Box::new(spec.load(loader)?),
+        })
+    }
+}

@@ -53,11 +53,7 @@ impl Writer {
         let mut header = MAGIC.to_vec();
         VERSION.encode(&mut header);
         tensors.len().encode(&mut header);
-        metadata.iter().len().encode(&mut header);
-        for (key, value) in metadata.iter() {
-            key.encode(&mut header);
-            value.encode(&mut header);
-        }
+        header.extend(metadata.encoded());
         let mut offset = 0;
         for (tensor, byte_len) in tensors.iter().zip(&pending) {
             tensor.name.encode(&mut header);
@@ -126,6 +122,20 @@ fn create_beside(path: &Path) -> io::Result<NamedTempFile> {
     prefix.push(".partial-");
     // `create_new` gives the usual permissions, where a temporary file's would be the owner's alone.
     tempfile::Builder::new().prefix(&prefix).make_in(folder, |name| File::create_new(name))
+}
+
+impl Metadata {
+    /// The count of keys, and each key and value, as a file holds them.
+    #[doc(hidden)]
+    pub fn encoded(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.iter().len().encode(&mut bytes);
+        for (key, value) in self.iter() {
+            key.encode(&mut bytes);
+            value.encode(&mut bytes);
+        }
+        bytes
+    }
 }
 
 trait Encode {

@@ -26,6 +26,13 @@ pub struct Run {
     pub tokens: usize,
 }
 
+impl Run {
+    /// The positions that the run's token number `token` sees.
+    fn visible(self, cache: &KvCache, token: usize) -> Range<usize> {
+        cache.mask().visible(self.first_position + token, self.first_position + self.tokens)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct AttentionShape {
     pub heads: usize,
@@ -113,7 +120,7 @@ impl Tile {
     }
 
     fn visible(&self, row: usize) -> Range<usize> {
-        self.cache().visible(self.run.first_position + row / self.group)
+        self.run.visible(self.cache(), row / self.group)
     }
 
     fn gather_queries(&self, work: &Work<'_>, into: &mut Buffer) {
@@ -125,7 +132,7 @@ impl Tile {
 
     /// The rows that see any of `block`, counted from the tile's first.
     fn rows_that_see(&self, block: usize) -> Range<usize> {
-        let seeing = self.cache().seeing(block);
+        let seeing = self.cache().mask().seeing(block);
         let row = |position: usize| {
             let row = position.saturating_sub(self.run.first_position).saturating_mul(self.group);
             row.clamp(self.rows.start, self.rows.end) - self.rows.start
@@ -235,7 +242,7 @@ impl Cpu {
         Ok(())
     }
 
-    /// Causal attention of each run's queries, which are already rotated and scaled, over its cache.
+    /// Attention of each run's queries, which are already rotated and scaled, over what its cache's mask lets them see.
     pub fn attend<'a>(
         &mut self,
         shape: AttentionShape,
@@ -323,7 +330,7 @@ impl AttentionPlan {
             assert!(shape.heads.is_multiple_of(cache.heads()));
             tokens += run.tokens;
             let group = shape.heads / cache.heads();
-            let visible = |row: usize| cache.visible(run.first_position + row / group);
+            let visible = |row: usize| run.visible(cache, row / group);
             for kv_head in 0..cache.heads() {
                 for first in (0..run.tokens * group).step_by(TILE_ROWS) {
                     let rows = first..(first + TILE_ROWS).min(run.tokens * group);

@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::mask::Mask;
 use crate::memory::buffer::{Arena, SharedPtr};
 use widelane_base::Result;
 use widelane_kernels::layout::{HeadLayout, KV_BLOCK};
@@ -75,8 +76,7 @@ impl Drop for Page {
 pub struct KvCache {
     layout: HeadLayout,
     heads: usize,
-    /// How many positions a query sees, its own included.
-    window: Option<usize>,
+    mask: Mask,
     pages: VecDeque<Arc<Page>>,
     /// The block of `pages[0]`. Those before it have left the window.
     first_block: usize,
@@ -84,8 +84,8 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    pub fn new(layout: HeadLayout, heads: usize, window: Option<usize>, pool: Arc<PagePool>) -> Self {
-        Self { layout, heads, window, pages: VecDeque::new(), first_block: 0, pool }
+    pub fn new(layout: HeadLayout, heads: usize, mask: Mask, pool: Arc<PagePool>) -> Self {
+        Self { layout, heads, mask, pages: VecDeque::new(), first_block: 0, pool }
     }
 
     pub(crate) fn layout(&self) -> HeadLayout {
@@ -96,14 +96,8 @@ impl KvCache {
         self.heads
     }
 
-    /// The positions that the query at `position` sees.
-    pub(crate) fn visible(&self, position: usize) -> Range<usize> {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
-    }
-
-    /// The positions whose queries see any of `block`.
-    pub(crate) fn seeing(&self, block: usize) -> Range<usize> {
-        block * KV_BLOCK..self.window.map_or(usize::MAX, |window| (block + 1) * KV_BLOCK - 1 + window)
+    pub(crate) fn mask(&self) -> Mask {
+        self.mask
     }
 
     /// The pages that are held, each with an identity that clones share.
@@ -127,9 +121,9 @@ impl KvCache {
         Ok(())
     }
 
-    /// Whether all that a query at `position` sees before it is still held.
+    /// Whether all that a query at `position` sees before it is still held, and owes nothing to later positions.
     pub fn can_resume_at(&self, position: usize) -> bool {
-        self.visible(position).start / KV_BLOCK >= self.first_block
+        self.mask != Mask::TwoWay && self.mask.first_seen_from(position) / KV_BLOCK >= self.first_block
     }
 
     pub fn truncate(&mut self, positions: usize) {
@@ -138,7 +132,7 @@ impl KvCache {
 
     /// Gives `positions` pages that no clone shares, and lets go of those that the first of them cannot see.
     pub(crate) fn prepare(&mut self, positions: Range<usize>) -> Result<()> {
-        while self.first_block < self.visible(positions.start).start / KV_BLOCK {
+        while self.first_block < self.mask.first_seen_from(positions.start) / KV_BLOCK {
             self.pages.pop_front();
             self.first_block += 1;
         }

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use super::{all_floats, assert_close, bits, widen};
 use crate::dispatch::trials::random_floats;
-use crate::{AttentionShape, Buffer, Cpu, DeltaInputs, DeltaShape, HeadLayout, KvCache, KvType, Run, Threads};
+use crate::{AttentionShape, Buffer, Cpu, DeltaInputs, DeltaShape, HeadLayout, KvCache, KvType, Mask, Run, Threads};
 
 /// Runs `mix` on each instruction set, for several batch sizes and thread counts, and returns the one result.
 fn same_everywhere(tokens: usize, mix: impl Fn(&mut Cpu, &[Run]) -> Vec<f32>) -> Vec<f32> {
@@ -34,7 +34,12 @@ fn attention_matches_softmax_in_f64() {
         let queries: Vec<f32> = random_floats(1, tokens * HEADS * size).iter().map(|query| query / 4.0).collect();
         let [keys, values] = [2, 3].map(|seed| random_floats(seed, tokens * kv_heads * size));
         let result = same_everywhere(tokens, |cpu, runs| {
-            let mut cache = KvCache::new(HeadLayout { ty, size }, kv_heads, window, Arc::default());
+            let mut cache = KvCache::new(
+                HeadLayout { ty, size },
+                kv_heads,
+                window.map_or(Mask::Causal, Mask::Window),
+                Arc::default(),
+            );
             let (mut all, mut out) = (Vec::new(), Buffer::default());
             for &run in runs {
                 let new = [rows(&keys, tokens, run), rows(&values, tokens, run)];

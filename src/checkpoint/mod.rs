@@ -1,8 +1,15 @@
 //! Reads a model as the transformers library saves it: safetensors weights, `config.json` and a tokenizer.
+//!
+//! It knows no family. Each gives a [`Conversion`], made of the parts that are offered here.
 
 mod config;
+mod delta;
+mod experts;
+mod generation;
 mod layout;
+mod model_keys;
 mod rope;
+mod source;
 mod vocabulary;
 mod weights;
 
@@ -11,19 +18,34 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-pub(super) use self::config::CONFIG;
-use self::config::Config;
+pub use self::config::{CONFIG, Config, Size};
+pub use self::delta::DeltaSizes;
+pub use self::experts::ExpertSizes;
+pub use self::generation::GENERATION;
+pub use self::layout::Layout;
+pub use self::model_keys::ModelKeys;
+pub use self::source::{Source, SourceTensor};
 use self::weights::Weights;
-pub(super) use self::weights::holds_weights;
-use super::convert::Source;
-use crate::gguf::Metadata;
+pub use self::weights::holds_weights;
 use crate::{Error, Result};
 
 /// The largest JSON text that is read. The largest tokenizers take about 35 MB.
 const MAX_TEXT_BYTES: u64 = 128 << 20;
 
+/// How one kind of checkpoint becomes a GGUF file.
+pub struct Conversion {
+    /// What `config.json` calls it.
+    pub model_type: &'static str,
+    /// What GGUF calls it.
+    pub architecture: &'static str,
+    /// Refuses what would change the model's results and has no key in GGUF.
+    pub keys: fn(&Config) -> Result<ModelKeys>,
+    /// Takes every tensor.
+    pub tensors: fn(&mut Layout<'_>) -> Result<()>,
+}
+
 /// The files of a checkpoint, which need not lie in one folder.
-pub(super) struct Checkpoint {
+pub struct Checkpoint {
     /// What the user called it.
     pub label: String,
     /// The value for `general.name`.
@@ -33,8 +55,8 @@ pub(super) struct Checkpoint {
 }
 
 /// Whether a conversion reads the file `name` for anything but weights.
-pub(super) fn describes_model(name: &str) -> bool {
-    [CONFIG, weights::INDEX].contains(&name) || vocabulary::FILES.contains(&name)
+pub fn describes_model(name: &str) -> bool {
+    [CONFIG, GENERATION, weights::INDEX].contains(&name) || vocabulary::FILES.contains(&name)
 }
 
 impl Checkpoint {
@@ -59,23 +81,26 @@ impl Checkpoint {
     }
 
     /// Checks all that can be checked without the weights, so that none are downloaded for nothing.
-    pub fn check_supported(&self) -> Result<()> {
-        let mut metadata = Metadata::default();
-        Config::read(self)?.write_keys(&mut metadata)?;
+    pub fn check_supported(&self, known: &[&Conversion]) -> Result<()> {
+        let (conversion, config) = Config::read(self, known)?;
+        (conversion.keys)(&config)?;
         vocabulary::check_supported(self)
     }
 
-    pub fn open(&self) -> Result<Source> {
-        let config = Config::read(self)?;
-        let mut metadata = Metadata::default();
-        config.write_keys(&mut metadata)?;
-        metadata.insert("general.name", self.name.as_str());
-        if let Some(window) = config.window().filter(|&window| window < config.max_position_embeddings.get()) {
+    pub fn open(&self, known: &[&Conversion]) -> Result<Source> {
+        let (conversion, config) = Config::read(self, known)?;
+        let keys = (conversion.keys)(&config)?;
+        if let Some(window) = keys.context_cut_to {
             tracing::warn!("{} attends to a sliding window, so its context is cut to {window} tokens", self.label);
         }
+        let mut metadata = keys.into_metadata(conversion.architecture);
+        metadata.insert("general.name", self.name.as_str());
         // The shapes bound the sizes in the configuration, so they are checked before anything is allocated.
-        let tensors = layout::tensors(&config, Weights::open(self)?)?;
+        let mut layout = Layout::new(&config, Weights::open(self)?);
+        (conversion.tensors)(&mut layout)?;
+        let tensors = layout.finish()?;
         vocabulary::write_keys(self, &config, &mut metadata)?;
+        generation::write_keys(self, &config, &mut metadata)?;
         Ok(Source { metadata, tensors })
     }
 
@@ -105,13 +130,17 @@ impl Checkpoint {
     }
 
     fn damaged(&self, name: &str, cause: impl std::fmt::Display) -> Error {
-        Error::BadModel(format!("cannot use {name} of {}: {cause}", self.label))
+        damaged(&self.label, name, cause)
     }
+}
+
+fn damaged(label: &str, name: &str, cause: impl std::fmt::Display) -> Error {
+    Error::BadModel(format!("cannot use {name} of {label}: {cause}"))
 }
 
 const LFS_POINTER: &str = "version https://git-lfs";
 const LFS_REMEDY: &str = "it is a Git LFS pointer, not the file itself; run `git lfs pull`";
 
-fn unsupported(what: impl std::fmt::Display) -> Error {
+pub fn unsupported(what: impl std::fmt::Display) -> Error {
     Error::Unsupported(format!("cannot convert {what}; use a GGUF version of the model"))
 }

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use serde::Deserialize;
 
+use super::SourceTensor;
 use super::{CONFIG, Checkpoint, LFS_POINTER, LFS_REMEDY, MAX_TEXT_BYTES, unsupported};
 use crate::gguf::{TensorInfo, TensorType};
-use crate::import::convert::SourceTensor;
 use crate::os::read_exact_at;
 use crate::{Error, Result};
 
@@ -19,7 +19,7 @@ pub(super) const INDEX: &str = "model.safetensors.index.json";
 const SINGLE_FILE: &str = "model.safetensors";
 
 /// Whether `name` may be a file of weights. Mistral's repositories hold a second copy called `consolidated`.
-pub(in crate::import) fn holds_weights(name: &str) -> bool {
+pub fn holds_weights(name: &str) -> bool {
     name.starts_with("model") && name.ends_with(".safetensors") && !name.contains('/')
 }
 

@@ -126,6 +126,9 @@ pub(super) fn write_keys(checkpoint: &Checkpoint, config: &Config, metadata: &mu
             metadata.insert("tokenizer.ggml.pre", "default");
             metadata.insert("tokenizer.ggml.scores", tokenizer.scores(&tokens));
             metadata.insert("tokenizer.ggml.add_space_prefix", space_prefix);
+            if let Some(scheme) = tokenizer.prepend_scheme() {
+                metadata.insert("tokenizer.ggml.prepend_scheme", scheme);
+            }
         }
     }
     for (role, key) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
@@ -133,7 +136,7 @@ pub(super) fn write_keys(checkpoint: &Checkpoint, config: &Config, metadata: &mu
         let by_name =
             named.as_str().or(named["content"].as_str()).and_then(|name| tokens.iter().position(|t| t == name));
         let by_number = || {
-            let ids = config.other.get(&format!("{role}_token_id"))?;
+            let ids = config.field(&format!("{role}_token_id"));
             ids.as_u64().or(ids[0].as_u64()).map(|id| id as usize).filter(|&id| id < tokens.len())
         };
         if let Some(id) = by_name.or_else(by_number) {
@@ -194,6 +197,13 @@ impl Tokenizer {
                 "a tokenizer whose normalizer and pre_tokenizer are not those of SentencePiece, gpt-2, smollm, {known}"
             ))
         })
+    }
+
+    /// Where a `Metaspace` step puts its space: "first" for the start of a prompt alone, or "always" for after each
+    /// control token too.
+    fn prepend_scheme(&self) -> Option<&str> {
+        let step = steps(&self.pre_tokenizer, "pretokenizers").into_iter().find(|step| step["type"] == "Metaspace")?;
+        Some(step["prepend_scheme"].as_str().unwrap_or("always")).filter(|&scheme| scheme != "never")
     }
 
     /// The text and type of each id. Embedding tables are often padded past the last token.

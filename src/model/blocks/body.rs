@@ -1,0 +1,89 @@
+//! What the network asks of a sublayer's body.
+
+use std::panic::{RefUnwindSafe, UnwindSafe};
+
+use crate::Result;
+use crate::cpu::{Forms, KvType, Matrix};
+use crate::model::lending::{Declined, Lending};
+use crate::model::loader::Norm;
+use crate::model::pass::Pass;
+use crate::model::state::{Blanks, Rewind, State};
+use crate::offload::abi;
+
+/// The methods that have defaults are for bodies that keep state.
+pub trait Body: Send + Sync + UnwindSafe + RefUnwindSafe {
+    /// Its matrices, in the order in which a pass reads them.
+    fn matrices(&self) -> Vec<&Matrix>;
+
+    /// The same, in the same order.
+    fn matrices_mut(&mut self) -> Vec<&mut Matrix>;
+
+    /// The forms in which it needs its input, which it finds in `memory.input`.
+    fn input_forms(&self) -> Forms;
+
+    /// Takes every row into the sequences' states. Some rows may then be dropped, so what [`emit`](Self::emit) needs
+    /// must be left in the buffers that [`Pass::keep_wanted_rows`] keeps in step.
+    fn absorb(&self, _pass: &mut Pass<'_, '_>, _site: Site<'_>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Works out what is to be added to each row of the residual.
+    fn emit(&self, pass: &mut Pass<'_, '_>, site: Site<'_>) -> Output<'_>;
+
+    /// The body as the plugin interface describes it. Each implementation takes itself apart with no `..`, so that a
+    /// new field does not compile until it is passed on or declined.
+    fn lend<'a>(&'a self, lending: &mut Lending<'a>) -> Result<LentBody, Declined>;
+
+    /// How far back its state can go, or `None` if it keeps none.
+    fn rewind(&self) -> Option<Rewind> {
+        None
+    }
+
+    /// The state of an empty sequence.
+    fn empty_state(&self, _blanks: &mut Blanks) -> Option<Box<dyn State>> {
+        None
+    }
+
+    /// The most that one sequence's state takes after `tokens`, which come in passes of at most `batch`.
+    fn state_bytes(&self, _tokens: usize, _batch: usize, _kv_type: KvType) -> u64 {
+        0
+    }
+
+    /// Another sublayer whose state it reads.
+    fn borrowed_state(&self) -> Option<usize> {
+        None
+    }
+
+    /// Whether a token's result depends on later tokens, so that a sequence must be read in one pass.
+    fn looks_ahead(&self) -> bool {
+        false
+    }
+
+    /// How many of a stacked matrix's experts each token goes through.
+    fn experts_used(&self) -> Option<usize> {
+        None
+    }
+}
+
+/// What a body is told of the sublayer around it.
+#[derive(Clone, Copy)]
+pub struct Site<'a> {
+    /// The place of its state in a sequence.
+    pub sublayer: usize,
+    /// What made its input out of the residual.
+    pub norm: Option<&'a Norm>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Output<'a> {
+    /// This matrix times `memory.hidden`. The sublayer multiplies, since it can often add the product as it is made.
+    Product(&'a Matrix),
+    /// The rows of `memory.mixed`.
+    Rows,
+}
+
+pub enum LentBody {
+    Attention(*const abi::Attention),
+    Delta(*const abi::Delta),
+    Ffn { gate: abi::Matrix, up: abi::Matrix, down: abi::Matrix, activation: u32 },
+}

@@ -1,0 +1,25 @@
+//! A model as plain data: all that a family says of a file, with no weights.
+
+use std::ops::Range;
+
+use super::sublayer::SublayerSpec;
+
+pub struct Description {
+    /// The values in a row of the residual.
+    pub width: usize,
+    pub trained_context: usize,
+    /// The ε of every norm.
+    pub epsilon: f32,
+    /// What a token's embedding is multiplied by.
+    pub embedding_scale: Option<f32>,
+    /// The length of a small second embedding that each layer has of each token.
+    pub per_layer_embedding: Option<usize>,
+    /// Each of the file's layers, as the sublayers that it adds to the residual in turn.
+    pub layers: Vec<Vec<SublayerSpec>>,
+    /// The file's blocks after the last layer, which guess later tokens and do not change the logits.
+    pub draft_blocks: Range<usize>,
+    /// What the logits are multiplied by, before any cap.
+    pub logit_scale: Option<f32>,
+    /// With a cap `c`, a logit `x` becomes `c * tanh(x / c)`.
+    pub logit_cap: Option<f32>,
+}

@@ -1,0 +1,46 @@
+//! The families of models. Each is a file that says, as plain data, what a GGUF file's keys mean, and beside that how a
+//! transformers checkpoint becomes such a file.
+
+mod common;
+mod support;
+
+mod gemma4;
+mod llama;
+mod qwen2;
+mod qwen3;
+mod qwen35;
+
+use super::description::Description;
+use super::keys::Keys;
+use crate::Result;
+use crate::checkpoint::Conversion;
+
+const FAMILIES: &[Family] = &[llama::FAMILY, qwen2::FAMILY, qwen3::FAMILY, qwen35::FAMILY, gemma4::FAMILY];
+
+struct Family {
+    /// Its values of `general.architecture`, each of which is also the prefix of a file's keys.
+    architectures: &'static [&'static str],
+    describe: fn(Keys<'_>) -> Result<Description>,
+    conversions: &'static [Conversion],
+}
+
+/// Fails with one message that lists all that the file needs and this runtime lacks.
+pub fn describe(keys: Keys<'_>) -> Result<Description> {
+    let Some(family) = FAMILIES.iter().find(|family| family.architectures.contains(&keys.architecture)) else {
+        let known: Vec<&str> = FAMILIES.iter().flat_map(|family| family.architectures).copied().collect();
+        let lacking = format!("the architecture `{}` (it has {})", keys.architecture, known.join(", "));
+        return Err(support::refusal(keys.file, vec![lacking]));
+    };
+    let description = (family.describe)(keys);
+    // A family that gave up part of the way has not read all the keys that it knows.
+    let ignored = if description.is_ok() { support::ignored_keys(keys) } else { Vec::new() };
+    if ignored.is_empty() && support::has_kernels_for(keys.file) {
+        return description;
+    }
+    Err(support::refusal(keys.file, ignored))
+}
+
+/// Every kind of checkpoint that can be converted.
+pub fn conversions() -> Vec<&'static Conversion> {
+    FAMILIES.iter().flat_map(|family| family.conversions).collect()
+}

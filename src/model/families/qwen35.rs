@@ -1,0 +1,72 @@
+//! Qwen3.5, dense or with experts: most layers are Gated DeltaNet, and the rest are attention with a gate.
+
+use super::{Family, common};
+use crate::Result;
+use crate::checkpoint::{Config, Conversion, DeltaSizes, ExpertSizes, Layout, ModelKeys};
+use crate::cpu::Pairing;
+use crate::model::blocks::{AttentionSpec, BodySpec, DeltaSpec};
+use crate::model::description::Description;
+use crate::model::keys::Keys;
+use crate::model::sublayer::SublayerSpec;
+
+pub(super) const FAMILY: Family = Family {
+    architectures: &["qwen35", "qwen35moe"],
+    describe,
+    conversions: &[
+        Conversion {
+            model_type: "qwen3_5",
+            architecture: "qwen35",
+            keys: |config| keys(config, None),
+            tensors: |layout| tensors(layout, Layout::dense_ffn),
+        },
+        Conversion {
+            model_type: "qwen3_5_moe",
+            architecture: "qwen35moe",
+            keys: |config| keys(config, Some(config.part()?)),
+            tensors: |layout| tensors(layout, experts),
+        },
+    ],
+};
+
+fn describe(keys: Keys<'_>) -> Result<Description> {
+    common::stack(keys, |keys| {
+        let attends = keys.is_every(keys.optional_size("full_attention_interval")?.unwrap_or(4));
+        let mixer = if keys.for_layer("attention.recurrent_layers")?.unwrap_or(!attends) {
+            BodySpec::Delta(DeltaSpec::read(keys)?)
+        } else {
+            let plain = common::attention(keys, Pairing::Halves)?;
+            BodySpec::Attention(AttentionSpec { normalises_queries_and_keys: true, gates_output: true, ..plain })
+        };
+        let feed_forward = common::feed_forward(keys)?;
+        Ok(vec![SublayerSpec::new("attn_norm", mixer), SublayerSpec::new("post_attention_norm", feed_forward)])
+    })
+}
+
+fn keys(config: &Config, experts: Option<ExpertSizes>) -> Result<ModelKeys> {
+    let mut keys = ModelKeys::with_rope_sections(config, config.window(false))?;
+    experts.inspect(|experts| experts.add_to(&mut keys));
+    DeltaSizes::read(config)?.add_to(&mut keys);
+    Ok(keys)
+}
+
+fn tensors<'a>(layout: &mut Layout<'a>, feed_forward: fn(&mut Layout<'a>) -> Result<()>) -> Result<()> {
+    let delta = DeltaSizes::read(layout.config)?;
+    // These checkpoints store how far each gain is from 1.
+    layout.adjust_gain = Some(|gain| gain + 1.0);
+    layout.stack(|layout, layer| {
+        if delta.is_recurrent(layer) {
+            layout.delta_net(&delta)?;
+        } else {
+            layout.gated_attention()?;
+            layout.head_norms()?;
+        }
+        layout.feed_forward_norm("post_attention_norm")?;
+        feed_forward(layout)
+    })
+}
+
+fn experts(layout: &mut Layout<'_>) -> Result<()> {
+    let sizes = layout.config.part()?;
+    layout.experts(&sizes)?;
+    layout.gated_shared_expert(&sizes)
+}

@@ -1,0 +1,180 @@
+//! The one forward pass that every family goes through, on the host and on a device.
+
+use std::sync::{Arc, OnceLock};
+
+use super::loader::{Table, copy_row};
+use super::network::Network;
+use super::pass::{Memory, Part, Pass};
+use super::placement::Placement;
+use crate::cpu::{Cpu, Matrix, Write};
+use crate::offload::{Device, DeviceState, Rows};
+use crate::{Error, Result};
+
+/// What a pass gives for each wanted row.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Yield {
+    Logits,
+    /// The residual after the last layer and the final norm.
+    HiddenRows,
+}
+
+/// A network, and where its parts run.
+#[derive(Clone, Copy)]
+pub struct Forward<'a> {
+    pub network: &'a Network,
+    pub placement: &'a Placement,
+}
+
+impl Forward<'_> {
+    pub fn row_len(self, wanted: Yield) -> usize {
+        match wanted {
+            Yield::Logits => self.network.vocabulary(),
+            Yield::HiddenRows => self.network.width,
+        }
+    }
+
+    /// Advances the batch's sequences, and writes the wanted rows to `out`. Each sequence's rows must then be given to
+    /// [`finish`](Self::finish).
+    pub fn run(self, pass: &mut Pass<'_, '_>, wanted: Yield, out: &mut [f32]) -> Result<()> {
+        let (network, placement) = (self.network, self.placement);
+        self.embed(pass)?;
+        let last_state = network.sublayers().rfind(|sublayer| sublayer.body.rewind().is_some()).map(|last| last.index);
+        let mut next = 0;
+        while next < network.layers.len() && pass.batch.rows() > 0 {
+            let run = placement.runs.iter().position(|run| run.start == next);
+            let Some((device, run)) = placement.device.as_ref().zip(run) else {
+                for sublayer in &network.layers[next] {
+                    sublayer.forward(pass, Some(sublayer.index) == last_state)?;
+                    if pass.batch.rows() == 0 {
+                        break;
+                    }
+                }
+                next += 1;
+                continue;
+            };
+            next = placement.runs[run].end;
+            let ends_states = network.layers.get(next).is_none_or(|layer| last_state < Some(layer[0].index));
+            if placement.head && next == network.layers.len() && wanted == Yield::Logits && !out.is_empty() {
+                // The head follows in the same trip.
+                return run_on(device, run, pass, ends_states, Some(out));
+            }
+            run_on(device, run, pass, ends_states, None)?;
+            if ends_states {
+                pass.keep_wanted_rows();
+            }
+        }
+        pass.keep_wanted_rows();
+        match wanted {
+            _ if out.is_empty() => Ok(()),
+            Yield::Logits => {
+                let device = placement.device.as_deref().filter(|_| placement.head);
+                apply_head(network, device, pass.cpu, pass.memory, out)
+            }
+            Yield::HiddenRows => {
+                let (floats, residual, norm) = (pass.cpu.floats(), &pass.memory.residual, Some(&network.head.norm));
+                pass.cpu.enter("norm");
+                pass.cpu.map_rows(out, network.width, |row, out| copy_row(floats, residual, row, norm, out));
+                Ok(())
+            }
+        }
+    }
+
+    /// Scales and caps one sequence's logits, and fails if its rows are not all finite.
+    pub fn finish(self, cpu: &mut Cpu, wanted: Yield, rows: &mut [f32]) -> Result<()> {
+        let (head, floats) = (&self.network.head, cpu.floats());
+        let (scale, cap) = if wanted == Yield::Logits { (head.scale, head.cap) } else { (None, None) };
+        if let Some(scale) = scale {
+            cpu.map_rows(rows, self.network.vocabulary(), |_, row| floats.scale(row, scale));
+        }
+        // The threads have gone to sleep while a device worked, and waking them costs more than checking one row.
+        let finite = if self.placement.head && cap.is_none() && rows.len() == self.row_len(wanted) {
+            rows.iter().fold(true, |finite, value| finite & value.is_finite())
+        } else {
+            cpu.finish_logits(rows, cap)
+        };
+        let what = if wanted == Yield::Logits { "logits" } else { "hidden rows" };
+        match &self.placement.device {
+            _ if finite => Ok(()),
+            Some(device) => Err(Error::Device(format!(
+                "the {what} are NaN or infinite, so the weights are damaged or {} is at fault; --offload none tells which",
+                device.name
+            ))),
+            None => Err(Error::BadModel(format!(
+                "the model gave {what} that are NaN or infinite, so its weights are damaged; download or convert it again"
+            ))),
+        }
+    }
+
+    /// Starts the residual, and makes all else that the layers need of each row.
+    fn embed(self, pass: &mut Pass<'_, '_>) -> Result<()> {
+        let (network, Pass { cpu, memory, batch }) = (self.network, pass);
+        let (floats, rows) = (cpu.floats(), batch.rows());
+        cpu.enter("embedding");
+        let failure = OnceLock::new();
+        let look_up = |table: &Table, row: usize, out: &mut [f32]| {
+            if let Err(error) = table.read_row(batch.token(row), out) {
+                let _ = failure.set(error);
+            }
+        };
+        cpu.map_rows(memory.residual.resized(rows * network.width), network.width, |row, out| {
+            if let Some(given) = batch.embedding(row, network.width) {
+                return out.copy_from_slice(given);
+            }
+            look_up(&network.embedding, row, out);
+            if let Some(scale) = network.embedding_scale {
+                floats.scale(out, scale);
+            }
+        });
+        if let Some(per_layer) = &network.per_layer {
+            let width = per_layer.projection.rows();
+            cpu.map_rows(memory.per_layer.resized(rows * width), width, |row, out| look_up(&per_layer.table, row, out));
+            per_layer.mix(cpu, memory);
+        }
+        memory.angles.resize_with(network.ropes.len(), Default::default);
+        for (rope, angles) in network.ropes.iter().zip(&mut memory.angles) {
+            angles.width = rope.width();
+            let values = angles.values.resized(rows * rope.width());
+            cpu.map_rows(values, rope.width(), |row, out| rope.angles(batch.position(row), out));
+        }
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+}
+
+/// Turns each row of the residual into logits, on `device` or else on the host.
+pub fn apply_head(
+    network: &Network,
+    device: Option<&Device>,
+    cpu: &mut Cpu,
+    memory: &mut Memory,
+    logits: &mut [f32],
+) -> Result<()> {
+    if let Some(device) = device {
+        cpu.enter("device_head");
+        return device.forward(None, [].into_iter(), &mut memory.residual, [].into_iter(), Some(logits));
+    }
+    memory.set_input(cpu, Some(&network.head.norm), Matrix::forms([&network.head.matrix]));
+    cpu.enter("head");
+    cpu.project_into(&memory.input, Write::Replace, [Some((&network.head.matrix, logits))]);
+    Ok(())
+}
+
+/// Takes the pass through one run of a device's layers. If it `ends_states`, only wanted rows need a result.
+fn run_on(
+    device: &Arc<Device>,
+    run: usize,
+    pass: &mut Pass<'_, '_>,
+    ends_states: bool,
+    logits: Option<&mut [f32]>,
+) -> Result<()> {
+    pass.cpu.enter("device");
+    for step in pass.batch.steps.iter_mut().filter(|step| step.sequence.device.is_none()) {
+        step.sequence.device = Some(DeviceState::empty(device)?);
+    }
+    let parts = pass.batch.steps.iter().zip(&*pass.batch.parts).filter_map(|(step, &Part { run, wanted, .. })| {
+        let state = step.sequence.device.as_ref().filter(|_| run.tokens > 0)?;
+        let wanted = if ends_states { wanted } else { run.tokens };
+        Some(Rows { state, position: run.first_position, rows: run.tokens, wanted })
+    });
+    let Memory { residual, angles, .. } = &mut *pass.memory;
+    device.forward(Some(run), parts, residual, angles.iter().map(|angles| &angles.values[..]), logits)
+}

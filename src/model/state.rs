@@ -1,0 +1,61 @@
+//! What a sublayer remembers of one sequence. Each block has its own kind, and nothing else looks inside it.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::io::{self, Read};
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::sync::Arc;
+
+use crate::cpu::{Buffer, KvType, PagePool};
+
+pub trait State: Any + Send + Sync + UnwindSafe + RefUnwindSafe {
+    /// An independent copy, which shares memory with this one until either is written.
+    fn fork(&self) -> Box<dyn State>;
+
+    /// Whether it can return to what it was after `len` tokens, which are fewer than it has.
+    fn can_go_back(&self, len: usize) -> bool;
+
+    /// Needs [`can_go_back`](Self::can_go_back).
+    fn go_back(&mut self, len: usize);
+
+    /// The bytes that it holds for `tokens` tokens. Memory that forks may share counts only if `is_unseen` says so of
+    /// its address.
+    fn bytes_held(&self, tokens: usize, is_unseen: &mut dyn FnMut(usize) -> bool) -> usize;
+
+    /// Gives its stored form to `put`, in pieces. The form is part of a released format, so it must not change.
+    fn store(&self, put: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()>;
+
+    /// Makes an empty state into the one that was stored after `tokens` tokens.
+    fn restore(&mut self, tokens: usize, source: &mut dyn Read) -> io::Result<()>;
+}
+
+/// How far back a kind of state can always go, from the best to the worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rewind {
+    Anywhere,
+    ToStartOfLastPass,
+    Never,
+}
+
+/// What empty states are made from.
+pub struct Blanks {
+    pub kv_type: KvType,
+    pub pages: Arc<PagePool>,
+    zeros: HashMap<usize, Arc<Buffer>>,
+}
+
+impl Blanks {
+    pub fn new(kv_type: KvType, pages: Arc<PagePool>) -> Self {
+        Self { kv_type, pages, zeros: HashMap::new() }
+    }
+
+    /// All the states of one length share their zeros, since a state is copied when it is written.
+    pub fn zeros(&mut self, len: usize) -> Arc<Buffer> {
+        Arc::clone(self.zeros.entry(len).or_insert_with(|| Arc::new(Buffer::zeroed(len))))
+    }
+}
+
+/// The error for a stored state that cannot be right.
+pub fn damaged(how: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, how)
+}
