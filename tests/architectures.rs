@@ -22,7 +22,20 @@ fn relative_error(bits: &[u32], expected: &[f32]) -> f64 {
 
 #[test]
 fn every_architecture_matches_transformers_and_decode_equals_prefill() {
-    for name in ["llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "gemma4", "gemma4-experts"] {
+    for name in [
+        "llama",
+        "qwen2",
+        "qwen3",
+        "qwen3moe",
+        "qwen35",
+        "qwen35moe",
+        "gemma4",
+        "gemma4-experts",
+        "smollm3",
+        "granite",
+        "granitemoe",
+        "granitemoe-shared",
+    ] {
         let ((ids, expected), path) = (oracle(name), fixture(&format!("oracle/{name}.gguf")));
         let [prefill, decode] =
             [512, 1].map(|batch| logit_bits(&load(&path, |options| options.batch = batch).unwrap(), &ids));

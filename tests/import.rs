@@ -48,7 +48,19 @@ fn convert_with_fields(case: &str, file: &str, fields: Json) -> widelane::Result
 
 #[test]
 fn each_family_converts_as_in_llama_cpp() {
-    for case in ["llama", "mistral", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"] {
+    for case in [
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "qwen3moe",
+        "qwen35",
+        "qwen35moe",
+        "smollm3",
+        "granite",
+        "granitemoe",
+        "granitemoe-shared",
+    ] {
         let folder = tempdir().unwrap();
         let ours = convert(&fixture(case), &folder, FileType::F32).unwrap();
         let theirs = Gguf::open(&fixture(case).with_extension("gguf")).unwrap();

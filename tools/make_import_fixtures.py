@@ -1,6 +1,6 @@
 """Write tests/fixtures/import: tiny random checkpoints, each with the F32 GGUF that llama.cpp's converter makes of it.
 
-    python tools/make_import_fixtures.py LLAMA_CPP_SOURCE
+    python tools/make_import_fixtures.py LLAMA_CPP_SOURCE [CASE...]
 
 Needs torch and transformers. The converter knows a pre-tokenizer only by a hash of a real vocabulary's output, so it
 is told the name that goes with each pattern.
@@ -49,6 +49,15 @@ DELTA: Fields = {
 SCALED: Fields = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3: Fields = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LINEAR: Fields = {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0}
+GRANITE: Fields = {
+    "hidden_size": 16,
+    "head_dim": 4,
+    "attention_multiplier": 0.125,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+}
+GRANITE_MOE: Fields = GRANITE | {"num_local_experts": 3, "num_experts_per_tok": 2}
 # Each case's model type, pre-tokenizer and configuration.
 CASES: dict[str, tuple[str, str, Fields]] = {
     "llama": ("llama", "llama-bpe", {"rope_parameters": LLAMA3, "attention_bias": True}),
@@ -58,6 +67,10 @@ CASES: dict[str, tuple[str, str, Fields]] = {
     "qwen3moe": ("qwen3_moe", "qwen2", MOE | {"norm_topk_prob": True}),
     "qwen35": ("qwen3_5_text", "qwen35", DELTA),
     "qwen35moe": ("qwen3_5_moe_text", "qwen35", DELTA | MOE | {"shared_expert_intermediate_size": 6}),
+    "smollm3": ("smollm3", "llama-bpe", {"num_hidden_layers": 4, "tie_word_embeddings": True}),
+    "granite": ("granite", "smollm", GRANITE),
+    "granitemoe": ("granitemoe", "gpt-2", GRANITE_MOE),
+    "granitemoe-shared": ("granitemoeshared", "gpt-2", GRANITE_MOE | {"shared_intermediate_size": 6}),
 }
 
 
@@ -98,10 +111,11 @@ def convert(folder: Path, architecture: str, pre: str) -> None:
 
 def main() -> None:
     sys.path[:0] = [sys.argv[1], f"{sys.argv[1]}/gguf-py"]
-    shutil.rmtree(OUT, ignore_errors=True)
     torch.manual_seed(0)
-    for name, (model_type, pre, fields) in CASES.items():
+    for name in sys.argv[2:] or CASES:
+        model_type, pre, fields = CASES[name]
         folder = OUT / name
+        shutil.rmtree(folder, ignore_errors=True)
         dtype = {"llama": torch.float32, "qwen2": torch.float16}.get(name, torch.bfloat16)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **BASE | fields), dtype=dtype)
         for weight in model.parameters():

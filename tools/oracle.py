@@ -3,6 +3,8 @@
     python tools/oracle.py LLAMA_CPP_SOURCE fixtures         writes tests/fixtures/oracle
     python tools/oracle.py LLAMA_CPP_SOURCE check WIDELANE   tries each architecture on other shapes and seeds
 
+`--only NAME...` limits either to some models. Golden hashes rest on the fixtures, so write only new ones.
+
 Needs torch and transformers. Every parameter is random, norms and gates included, so a skipped or misplaced one shows.
 """
 
@@ -72,10 +74,21 @@ LLAMA3_ROPE: Fields = dict(
     original_max_position_embeddings=64,
 )
 YARN: Fields = dict(rope_type="yarn", rope_theta=1e4, factor=4.0, original_max_position_embeddings=1024)
+GRANITE: Fields = dict(
+    attention_multiplier=0.125, embedding_multiplier=12.0, residual_multiplier=0.22, logits_scaling=6.0
+)
+GRANITE_MOE: Fields = GRANITE | dict(num_local_experts=4, num_experts_per_tok=2, tie_word_embeddings=True)
+# Its fixture holds hidden rows, from attention in which every token sees every other.
+TWO_WAY = "qwen3-two-way"
 MODELS: dict[str, tuple[str, Fields]] = {
     "llama": ("llama", dict(rope_parameters=LLAMA3_ROPE)),
     "qwen2": ("qwen2", dict(rope_parameters=dict(rope_type="linear", rope_theta=1e4, factor=2.0))),
     "qwen3": ("qwen3", dict(head_dim=32, tie_word_embeddings=True, rope_parameters=YARN)),
+    TWO_WAY: ("qwen3", dict(tie_word_embeddings=True)),
+    "smollm3": ("smollm3", dict(num_hidden_layers=5, tie_word_embeddings=True)),
+    "granite": ("granite", GRANITE),
+    "granitemoe": ("granitemoe", GRANITE_MOE),
+    "granitemoe-shared": ("granitemoeshared", GRANITE_MOE | dict(shared_intermediate_size=64)),
     "qwen3moe": ("qwen3_moe", MOE | dict(norm_topk_prob=True)),
     "qwen35": ("qwen3_5_text", DELTA),
     "qwen35moe": ("qwen3_5_moe_text", DELTA | MOE | dict(shared_expert_intermediate_size=32)),
@@ -158,7 +171,7 @@ def draw_ids(model: Any, count: int) -> torch.Tensor:
         margins.append(best[:, -2] - best[:, -1])
 
     for name, module in model.named_modules():
-        if name.endswith(("mlp.gate", "router.proj")):
+        if name.endswith(("mlp.gate", "router.proj", "block_sparse_moe.router")):
             module.register_forward_pre_hook(record)
     ids = torch.randint(0, 256, (1, count))
     for _ in range(2000):
@@ -171,7 +184,7 @@ def draw_ids(model: Any, count: int) -> torch.Tensor:
     raise RuntimeError("no sequence without near ties was found; try fewer tokens or experts")
 
 
-def convert(folder: Path, architecture: str, out: Path) -> None:
+def convert(folder: Path, architecture: str, out: Path, causal: bool) -> None:
     base = importlib.import_module("conversion").get_model_class(architecture)
     members = {
         "model_arch": base.model_arch,
@@ -180,23 +193,33 @@ def convert(folder: Path, architecture: str, out: Path) -> None:
         "get_vocab_base_pre": lambda *_: "gpt-2",
     }
     f16 = importlib.import_module("gguf").LlamaFileType.MOSTLY_F16
-    type("Converter", (base,), members)(folder, f16, out, model_name="random weights").write()
+    converter = type("Converter", (base,), members)(folder, f16, out, model_name="random weights")
+    if not causal:
+        converter.gguf_writer.add_causal_attention(False)
+    converter.write()
 
 
 def make(name: str, shape: Fields, seed: int, tokens: int, out: Path) -> None:
     """Write OUT.gguf, the input ids as OUT.ids.json, and a row of logits for each as OUT.npy."""
     model_type, fields = MODELS[name]
-    config = AutoConfig.for_model(model_type, **BASE | fields | {k: v for k, v in shape.items() if k in BASE | fields})
+    fields = BASE | fields | {key: value for key, value in shape.items() if key in BASE | fields}
+    if model_type.startswith("granite"):
+        del fields["head_dim"]  # The converter ignores it.
+    config = AutoConfig.for_model(model_type, **fields)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     randomise(model)
     ids = draw_ids(model, tokens)
     Path(f"{out}.ids.json").write_text(json.dumps(ids[0].tolist()))
-    np.save(f"{out}.npy", model(ids).logits[0].numpy())
+    if name == TWO_WAY:
+        rows = model.model(ids, attention_mask=torch.zeros(1, 1, tokens, tokens)).last_hidden_state
+    else:
+        rows = model(ids).logits
+    np.save(f"{out}.npy", rows[0].numpy())
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         byte_tokenizer().save_pretrained(folder)
-        convert(Path(folder), type(model).__name__, Path(f"{out}.gguf"))
+        convert(Path(folder), type(model).__name__, Path(f"{out}.gguf"), causal=name != TWO_WAY)
 
 
 def check(binary: str, name: str, shape: Fields, seed: int) -> bool:
@@ -215,14 +238,16 @@ def main() -> None:
     parser.add_argument("llama_cpp", type=Path)
     parser.add_argument("job", choices=["fixtures", "check"])
     parser.add_argument("widelane", nargs="?", default="target/release/widelane")
+    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     sys.path[:0] = [str(args.llama_cpp), str(args.llama_cpp / "gguf-py")]
     if args.job == "fixtures":
-        for name in MODELS:
+        for name in args.only:
             make(name, {}, 0, 80, FIXTURES / name)
     else:
-        passed = [check(args.widelane, name, shape, seed) for name in MODELS for seed, shape in enumerate(SHAPES, 1)]
+        names = [name for name in args.only if name != TWO_WAY]
+        passed = [check(args.widelane, name, shape, seed) for name in names for seed, shape in enumerate(SHAPES, 1)]
         sys.exit(not all(passed))
 
 

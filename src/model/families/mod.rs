@@ -5,17 +5,20 @@ mod common;
 mod support;
 
 mod gemma4;
+mod granite;
 mod llama;
 mod qwen2;
 mod qwen3;
 mod qwen35;
+mod smollm3;
 
 use super::description::Description;
 use super::keys::Keys;
 use crate::Result;
 use crate::checkpoint::Conversion;
 
-const FAMILIES: &[Family] = &[llama::FAMILY, qwen2::FAMILY, qwen3::FAMILY, qwen35::FAMILY, gemma4::FAMILY];
+const FAMILIES: &[Family] =
+    &[llama::FAMILY, qwen2::FAMILY, qwen3::FAMILY, qwen35::FAMILY, gemma4::FAMILY, smollm3::FAMILY, granite::FAMILY];
 
 struct Family {
     /// Its values of `general.architecture`, each of which is also the prefix of a file's keys.
