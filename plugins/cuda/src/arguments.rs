@@ -1,4 +1,4 @@
-//! The structures of `csrc/cuda`, which documents their fields. Compiling a kernel checks the size of its argument.
+//! The structures of `plugins/cuda/kernels`, which documents their fields. Compiling a kernel checks the size of its argument.
 
 use bytemuck::{Pod, Zeroable};
 

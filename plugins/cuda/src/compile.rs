@@ -14,7 +14,7 @@ use crate::{Failure, Result, abi};
 
 macro_rules! sources {
     ($($file:literal)*) => {
-        concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("../../../csrc/cuda/", $file))),*)
+        concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("../kernels/", $file))),*)
     };
 }
 

@@ -1,4 +1,4 @@
-//! The kernels, each of which is a template in `csrc/cuda` with its parameters, and one launch of one.
+//! The kernels, each of which is a template in `plugins/cuda/kernels` with its parameters, and one launch of one.
 
 use crate::arguments::{Activate, Attend, GROUP, GROUP_BYTES, Normalize, Pack, Product, Recur, TILE_ROWS};
 
