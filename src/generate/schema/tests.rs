@@ -1,0 +1,1 @@
+//! Schemas against llguidance itself.
