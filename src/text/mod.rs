@@ -1,7 +1,7 @@
 //! Tokenizers, chat templates, streamed text, and tool calls and reasoning in what a model writes.
 
 mod added;
-mod calls;
+pub(crate) mod calls;
 mod jinja;
 mod merge;
 mod message;
@@ -18,6 +18,7 @@ mod vocabulary;
 
 pub use message::{FunctionCall, Message, Role, ToolCall};
 pub use prompt::{MAX_PROMPT_BYTES, prompt_from_bytes};
+pub(crate) use reply::{Parsed, ReasoningForm};
 pub use reply::{ReplyParser, ReplyPart};
 pub use stream::TextStream;
 pub use template::{ChatOptions, ChatTemplate};
