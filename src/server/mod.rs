@@ -20,6 +20,8 @@ use std::time::Duration;
 use axum::serve::ListenerExt;
 use tokio::sync::{Semaphore, oneshot};
 
+#[doc(hidden)]
+pub use self::openai::RequestTrial;
 use self::service::Service;
 use crate::generate::Engine;
 use crate::report::MemoryNeed;

@@ -56,6 +56,16 @@ impl Parts {
     pub fn tensor(&mut self, name: &str) -> &mut Part {
         self.tensors.iter_mut().find(|part| part.name == name).unwrap()
     }
+
+    /// The file lasts as long as the returned path.
+    fn write(&self) -> tempfile::TempPath {
+        let path = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap().into_temp_path();
+        let infos: Vec<_> = self.tensors.iter().map(|part| TensorInfo::new(&part.name, &part.dims, part.ty)).collect();
+        let mut writer = Writer::create(&path, &self.metadata, &infos).unwrap();
+        self.tensors.iter().for_each(|part| writer.write(&part.bytes).unwrap());
+        writer.finish().unwrap();
+        path
+    }
 }
 
 /// A copy of a fixture, as `change` leaves it. The file lasts as long as the returned path.
@@ -66,12 +76,7 @@ pub fn altered(name: &str, change: impl FnOnce(&mut Parts)) -> tempfile::TempPat
     let tensors = file.tensors().iter().map(part);
     let mut parts = Parts { metadata: file.metadata().clone(), tensors: tensors.collect() };
     change(&mut parts);
-    let path = tempfile::Builder::new().suffix(".gguf").tempfile().unwrap().into_temp_path();
-    let infos: Vec<_> = parts.tensors.iter().map(|part| TensorInfo::new(&part.name, &part.dims, part.ty)).collect();
-    let mut writer = Writer::create(&path, &parts.metadata, &infos).unwrap();
-    parts.tensors.iter().for_each(|part| writer.write(&part.bytes).unwrap());
-    writer.finish().unwrap();
-    path
+    parts.write()
 }
 
 /// The binary, with a cache under the build folder and no network.
@@ -96,4 +101,56 @@ pub fn failure(command: &mut Command, code: i32) -> String {
     let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
     assert_eq!(output.status.code(), Some(code), "{stderr}");
     stderr
+}
+
+/// A llama that answers every prompt with the pieces of `script`, one token each, and then ends. Its layer adds nothing,
+/// so the head alone maps each token to the next. Other text is read a byte at a time.
+pub fn reciting(script: &[&str], template: &str) -> Model {
+    const WIDTH: usize = 64;
+    const END: usize = 256;
+    const NORMAL: i32 = 1;
+    const CONTROL: i32 = 3;
+    const BYTE: i32 = 6;
+    let bytes = (0..END).map(|byte| (format!("<0x{byte:02X}>"), BYTE));
+    let pieces = script.iter().map(|piece| (piece.replace(' ', "\u{2581}"), NORMAL));
+    let (tokens, kinds): (Vec<_>, Vec<_>) = bytes.chain([("<|im_end|>".to_owned(), CONTROL)]).chain(pieces).unzip();
+
+    // The script's nth piece has the nth dimension to itself, and all other tokens share dimension 0.
+    let count = tokens.len();
+    let (mut embedding, mut head) = (vec![0.0_f32; count * WIDTH], vec![0.0_f32; count * WIDTH]);
+    for token in 0..count {
+        embedding[token * WIDTH + token.saturating_sub(END)] = 1.0;
+    }
+    for (state, next) in (END + 1..count).chain([END]).enumerate() {
+        head[next * WIDTH + state] = 8.0;
+    }
+
+    let mut metadata = Metadata::default();
+    metadata.insert("general.architecture", "llama");
+    let sizes = [("context_length", 4096), ("embedding_length", WIDTH), ("feed_forward_length", WIDTH)];
+    for (key, size) in sizes.into_iter().chain([("block_count", 1), ("attention.head_count", 1)]) {
+        metadata.insert(format!("llama.{key}"), size as u32);
+    }
+    metadata.insert("llama.attention.layer_norm_rms_epsilon", 1e-6_f32);
+    metadata.insert("tokenizer.chat_template", template);
+    metadata.insert("tokenizer.ggml.model", "llama");
+    metadata.insert("tokenizer.ggml.tokens", tokens);
+    metadata.insert("tokenizer.ggml.token_type", kinds);
+    metadata.insert("tokenizer.ggml.scores", vec![0.0_f32; count]);
+    metadata.insert("tokenizer.ggml.eos_token_id", END as u32);
+    metadata.insert("tokenizer.ggml.add_bos_token", false);
+    metadata.insert("tokenizer.ggml.add_space_prefix", false);
+
+    let tensor = |name: &str, dims: &[usize], values: &[f32]| Part {
+        name: format!("{name}.weight"),
+        dims: dims.into(),
+        ty: TensorType::F32,
+        bytes: values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+    };
+    let mut tensors = vec![tensor("token_embd", &[WIDTH, count], &embedding), tensor("output", &[WIDTH, count], &head)];
+    tensors
+        .extend(["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"].map(|name| tensor(name, &[WIDTH], &[1.0; WIDTH])));
+    let idle = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"];
+    tensors.extend(idle.map(|name| tensor(&format!("blk.0.{name}"), &[WIDTH, WIDTH], &[0.0; WIDTH * WIDTH])));
+    load(&Parts { metadata, tensors }.write(), |options| options.threads = Some(1)).unwrap()
 }

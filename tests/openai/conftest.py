@@ -1,13 +1,14 @@
 """Servers for the tests: one with a real model, and one whose model recites a script."""
 
 import contextlib
+import itertools
 import os
 import subprocess
 
 import numpy as np
 import openai
 import pytest
-from gguf.gguf_writer import GGUFWriter
+from made_up import reciting, write_model
 
 BINARY = os.environ["WIDELANE_BINARY"]
 REAL_MODEL = os.environ.get("WIDELANE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
@@ -43,40 +44,16 @@ def write_scripted_model(path):
     for script in scripts:
         head[script[1:], script[:-1]] = 3
 
-    writer = GGUFWriter(path, "llama")
-    writer.add_context_length(2048)
-    writer.add_embedding_length(width)
-    writer.add_block_count(1)
-    writer.add_feed_forward_length(32)
-    writer.add_head_count(5)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(tokens)
-    writer.add_token_types(kinds)
-    writer.add_token_scores([0.0] * len(tokens))
-    writer.add_eos_token_id(256)
-    writer.add_add_bos_token(False)
-    writer.add_add_space_prefix(False)
-    writer.add_chat_template(TEMPLATE)
-    writer.add_tensor("token_embd.weight", np.eye(len(tokens), width, dtype=np.float32))
-    writer.add_tensor("output.weight", head)
-    for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"]:
-        writer.add_tensor(f"{name}.weight", np.ones(width, np.float32))
-    shapes = dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output"], (width, width))
-    for name, shape in (shapes | {"ffn_gate": (32, width), "ffn_up": (32, width), "ffn_down": (width, 32)}).items():
-        writer.add_tensor(f"blk.0.{name}.weight", np.zeros(shape, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_model(path, tokens, kinds, np.eye(len(tokens), width, dtype=np.float32), head, TEMPLATE)
 
 
 @contextlib.contextmanager
-def serving(model, *flags):
+def serving(model, *flags, log=None):
+    """A client of a new server. Once it has stopped, `log` has the lines of its standard error."""
+    log = [] if log is None else log
     command = [BINARY, "serve", "-m", model, "--port", "0", "--api-key", "secret", "--widest", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            log = []
             for line in server.stderr:
                 if line.startswith("listening on "):
                     break
@@ -91,7 +68,21 @@ def serving(model, *flags):
                 yield client
         finally:
             server.terminate()
+        log.extend(server.stderr)
     assert server.returncode == 0
+
+
+@pytest.fixture
+def recite(tmp_path):
+    """Makes a model as `made_up.reciting` does, and serves it until the test ends."""
+    names = (tmp_path / f"{number}.gguf" for number in itertools.count())
+    with contextlib.ExitStack() as servers:
+
+        def start(script, template, *flags, **options):
+            model = reciting(next(names), script, template, **options)
+            return servers.enter_context(serving(model, "-t", "1", *flags))
+
+        yield start
 
 
 @pytest.fixture(scope="session")

@@ -6,8 +6,10 @@ use axum::http::StatusCode;
 
 use crate::server::error::{ApiError, ApiResult};
 
-/// Once parsed, a value takes some tens of times the two bytes in which it can be written.
-const MOST_VALUES: usize = 500_000;
+/// A value can be written in two bytes, and takes about a hundred once it is parsed. This is enough for a million ids.
+const MOST_VALUES: usize = 1 << 20;
+/// A list or an object has tables of its own, and so counts as this many values.
+const VALUES_IN_A_CONTAINER: usize = 5;
 const ESCAPE_LENGTH: usize = r"\uD83D".len();
 
 /// The body without a byte-order mark, and with U+FFFD for each half of a surrogate pair that stands alone. JavaScript
@@ -19,7 +21,8 @@ pub fn mended(body: &[u8]) -> ApiResult<Cow<'_, [u8]>> {
         let mut length = 1;
         match byte {
             b'"' => in_string = !in_string,
-            b',' | b'[' | b'{' if !in_string => values += 1,
+            b',' | b':' if !in_string => values += 1,
+            b'[' | b'{' if !in_string => values += VALUES_IN_A_CONTAINER,
             b'\\' => match (escaped_unit(body, at), escaped_unit(body, at + ESCAPE_LENGTH)) {
                 (Some(0xD800..=0xDBFF), Some(0xDC00..=0xDFFF)) => length = 2 * ESCAPE_LENGTH,
                 (Some(0xD800..=0xDFFF), _) => {
@@ -33,7 +36,9 @@ pub fn mended(body: &[u8]) -> ApiResult<Cow<'_, [u8]>> {
         at += length;
     }
     if values > MOST_VALUES {
-        let message = format!("the body has more than {MOST_VALUES} JSON values; shorten it");
+        let message = format!(
+            "the body has more than {MOST_VALUES} JSON values, counting each list or object as five; shorten it"
+        );
         return Err(ApiError::new(StatusCode::BAD_REQUEST, message).with_reason("the body has too many JSON values"));
     }
     Ok(mended)

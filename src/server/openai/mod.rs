@@ -6,11 +6,13 @@ mod request;
 mod sampling;
 mod thinking;
 mod tools;
+mod trial;
 mod unsupported;
 
 pub use super::fields::UnknownFields;
 pub use reply::Reply;
 pub use request::parse;
+pub use trial::RequestTrial;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Endpoint {

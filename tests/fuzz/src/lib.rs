@@ -4,6 +4,7 @@
 pub mod gguf;
 pub mod model;
 pub mod reply;
+pub mod request;
 
 /// The targets on seeded random input, so that they keep working between campaigns.
 #[cfg(test)]
@@ -34,6 +35,11 @@ mod tests {
     #[test]
     fn altered_models() {
         assert_both_outcomes(100, |random| super::model::check(&bytes::<6>(random)));
+    }
+
+    #[test]
+    fn arbitrary_requests() {
+        assert_both_outcomes(200, |random| super::request::check(&bytes::<100>(random)));
     }
 
     #[test]
