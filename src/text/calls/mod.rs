@@ -10,6 +10,8 @@ mod detect;
 mod forms;
 mod kinds;
 mod reader;
+#[cfg(test)]
+pub(crate) mod samples;
 mod tagged;
 mod value;
 mod write;
@@ -18,6 +20,7 @@ pub(super) use cursor::{Cursor, Halt, Input, Step};
 pub(crate) use detect::UnknownForm;
 pub(crate) use forms::{FORMS, PLAIN_JSON};
 pub(super) use reader::{CallReader, Place};
+pub(crate) use write::{gemma_key, in_gemma_notation};
 
 /// What Gemma 4 writes on each side of a string. Nothing between two of them is escaped.
 pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";

@@ -61,17 +61,22 @@ fn split_value<T: serde::de::DeserializeOwned>(json: &str) -> Option<(T, &str)> 
 }
 
 /// `json` is compact, so a string is a key exactly when a colon follows it.
-fn in_gemma_notation(mut json: &str, quote: &str) -> String {
+pub(crate) fn in_gemma_notation(mut json: &str, quote: &str) -> String {
     let mut written = String::new();
     while let Some(start) = json.find('"')
         && let Some((text, rest)) = split_value::<String>(&json[start..])
     {
-        let plain = !text.is_empty() && text.trim() == text && text.chars().all(value::is_bare_key_char);
-        let quote = if plain && rest.starts_with(':') { "" } else { quote };
-        let _ = write!(written, "{}{quote}{text}{quote}", &json[..start]);
+        written += &json[..start];
+        written += &if rest.starts_with(':') { gemma_key(&text, quote) } else { [quote, &text, quote].concat() };
         json = rest;
     }
     written + json
+}
+
+/// A key is bare unless it holds something that would end it.
+pub(crate) fn gemma_key(key: &str, quote: &str) -> String {
+    let plain = !key.is_empty() && key.trim() == key && key.chars().all(value::is_bare_key_char);
+    if plain { key.to_owned() } else { [quote, key, quote].concat() }
 }
 
 /// `json` is a compact object, so one character stands before each key and each value.

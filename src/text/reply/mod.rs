@@ -2,6 +2,8 @@
 
 mod reasoning;
 mod scanner;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -10,7 +12,7 @@ use serde_json::Value;
 use self::reasoning::Thought;
 pub(crate) use self::reasoning::{REASONING, ReasoningForm};
 use self::scanner::{Opening, Rules, Scanner};
-use super::calls::{CallForm, Cursor, Input, PLAIN_JSON, UnknownForm};
+use super::calls::{CallForm, Cursor, FORMS, Input, PLAIN_JSON, UnknownForm};
 use super::{ChatOptions, ChatTemplate, FunctionCall};
 use crate::Result;
 
@@ -140,6 +142,18 @@ impl ReplyParser {
         reasoning.chain(self.calls.into_iter().flat_map(CallForm::markers))
     }
 
+    /// A parser of calls in `form`, after reasoning between `<think>` and `</think>`.
+    #[cfg(test)]
+    pub(crate) fn in_form(form: &'static CallForm, tools: &[Value], prompt_end: &str) -> Self {
+        Self { calls: Some(form), ..Self::new("</think>", tools, prompt_end) }
+    }
+
+    /// The markers of every form.
+    pub(crate) fn all_markers() -> impl Iterator<Item = &'static str> {
+        let reasoning = REASONING.iter().flat_map(|form| [form.open, form.close]);
+        reasoning.chain(FORMS.iter().copied().flat_map(CallForm::markers))
+    }
+
     /// Takes more output, and returns the parts that are now certain.
     pub fn push(&mut self, text: &str) -> Vec<ReplyPart> {
         whole_parts(self.read(text))
@@ -170,6 +184,10 @@ impl ReplyParser {
 
     pub(crate) fn is_reasoning(&self) -> bool {
         matches!(self.phase, Phase::Opened(_) | Phase::Reasoning)
+    }
+
+    pub(crate) fn knows_reasoning(&self) -> bool {
+        self.reasoning.is_some()
     }
 
     /// The markers of reasoning, if it is open or the model is free to open it.

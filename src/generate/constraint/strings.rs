@@ -1,0 +1,69 @@
+//! Holding a string that is not written as JSON to its schema. llguidance does this only inside JSON's quotes.
+
+use serde_json::Value;
+
+const DATE: &str = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])";
+const TIME: &str = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
+
+/// A terminal's body for the strings of the terminal `text` that `schema` allows. What it cannot express is left to the
+/// check of the finished call.
+pub(super) fn narrowed(text: &str, schema: &Value) -> String {
+    let (least, most) = (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
+    let length = (least > 0 || most.is_some())
+        .then(|| format!("(?s:.{{{least},{}}})", most.map(|most| most.to_string()).unwrap_or_default()));
+    let format = schema["format"].as_str().and_then(format_regex);
+    let pattern = schema["pattern"].as_str().and_then(matching_whole);
+    let regexes = [length, format, pattern].into_iter().flatten();
+    regexes.fold(text.to_owned(), |all, regex| format!("{all} & /{}/", llguidance::regex_to_lark(&regex, "dw")))
+}
+
+fn format_regex(format: &str) -> Option<String> {
+    Some(match format {
+        "date" => DATE.into(),
+        "time" => TIME.into(),
+        "date-time" => format!("{DATE}T{TIME}"),
+        "uuid" => "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}".into(),
+        "email" => r"[\w%+-]+(\.[\w%+-]+)*@[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*".into(),
+        "ipv4" => {
+            r"((25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])\.){3}(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])".into()
+        }
+        _ => return None,
+    })
+}
+
+/// A schema's pattern may match anywhere in a string, and a terminal must match all of it. Nothing if the pattern has an
+/// anchor that is not at an end of one of its outermost alternatives.
+fn matching_whole(pattern: &str) -> Option<String> {
+    const ANYTHING: &str = "(?s:.*)";
+    let (mut whole, mut depth, mut in_class) = (String::new(), 0usize, false);
+    let (mut at_start, mut anchored_end) = (true, false);
+    let mut characters = pattern.chars().peekable();
+    while let Some(next) = characters.next() {
+        if std::mem::take(&mut at_start) {
+            if next == '^' {
+                continue;
+            }
+            whole += ANYTHING;
+        }
+        match next {
+            '\\' => whole.extend([next, characters.next()?]),
+            '$' if !in_class && depth == 0 && matches!(characters.peek(), None | Some('|')) => anchored_end = true,
+            '^' | '$' if !in_class => return None,
+            '|' if !in_class && depth == 0 => {
+                whole += if std::mem::take(&mut anchored_end) { "" } else { ANYTHING };
+                whole.push('|');
+                at_start = true;
+            }
+            _ => {
+                match next {
+                    '[' | ']' => in_class = next == '[',
+                    '(' if !in_class => depth += 1,
+                    ')' if !in_class => depth = depth.checked_sub(1)?,
+                    _ => {}
+                }
+                whole.push(next);
+            }
+        }
+    }
+    Some(whole + if anchored_end { "" } else { ANYTHING })
+}
