@@ -2,8 +2,9 @@
 
 mod common;
 
-use common::{altered, fixture, load, logit_bits};
-use widelane::gguf::TensorType;
+use common::{altered, bits, fixture, load, logit_bits};
+use widelane::gguf::{TensorType, Value};
+use widelane::{Logits, Model, Step};
 
 /// The promise is 0.01. What is left at these sizes is the rounding of the f16 KV cache.
 const TOLERANCE: f64 = 0.004;
@@ -43,6 +44,97 @@ fn every_architecture_matches_transformers_and_decode_equals_prefill() {
         assert!(error < TOLERANCE, "{name}: {error}");
         assert!(prefill == decode, "{name}");
     }
+}
+
+#[test]
+fn each_of_granites_scales_and_smollm3s_layer_without_rope_shows_in_the_error() {
+    let error_of = |name: &str, change: &dyn Fn(&mut common::Parts)| {
+        let ((ids, expected), file) = (oracle(name), altered(&format!("oracle/{name}.gguf"), change));
+        relative_error(&logit_bits(&load(&file, |_| ()).unwrap(), &ids), &expected)
+    };
+    let changes: [(&str, Value); 5] = [
+        ("attention.scale", 0.25_f32.into()),
+        ("embedding_scale", 1.0_f32.into()),
+        ("residual_scale", 1.0_f32.into()),
+        ("logit_scale", 1.0_f32.into()),
+        ("rope.scaling.finetuned", false.into()),
+    ];
+    for (key, value) in changes {
+        let error = error_of("granite", &|parts| parts.metadata.insert(format!("granite.{key}"), value.clone()));
+        assert!(error > 2.0 * TOLERANCE, "{key}: {error}");
+    }
+    let as_llama = |parts: &mut common::Parts| {
+        parts.metadata =
+            parts.metadata.iter().map(|(key, value)| (key.replace("smollm3", "llama"), value.clone())).collect();
+        parts.metadata.insert("general.architecture", "llama");
+    };
+    assert!(error_of("smollm3", &as_llama) > 2.0 * TOLERANCE);
+}
+
+fn hidden_rows(model: &Model, steps: &mut [Step<'_>]) -> widelane::Result<Vec<u32>> {
+    let mut rows = Vec::new();
+    model.forward_hidden(steps, &mut rows).map(|()| bits(&rows))
+}
+
+#[test]
+fn two_way_attention_gives_the_hidden_rows_of_transformers_in_any_batch() {
+    let (ids, expected) = oracle("qwen3-two-way");
+    let model = load(&fixture("oracle/qwen3-two-way.gguf"), |options| options.batch = 100).unwrap();
+    let alone = hidden_rows(&model, &mut [Step::new(&mut model.sequence(), &ids, Logits::All)]).unwrap();
+    assert!(relative_error(&alone, &expected) < TOLERANCE);
+
+    // The second sequence would straddle the first pass's end, and the third shares the second pass.
+    let [first, second, third] = &mut [(); 3].map(|()| model.sequence());
+    let steps = &mut [
+        Step::new(first, &ids[..30], Logits::None),
+        Step::new(second, &ids, Logits::All),
+        Step::new(third, &ids[..7], Logits::None),
+    ];
+    assert!(hidden_rows(&model, steps).unwrap() == alone);
+
+    assert!(!second.truncate(10));
+    for (sequence, tokens) in [(first, &ids[..1]), (&mut model.sequence(), &common::ids(101))] {
+        let refusal = hidden_rows(&model, &mut [Step::new(sequence, tokens, Logits::All)]).unwrap_err();
+        assert!(refusal.to_string().contains("whole sequence in one step"), "{refusal}");
+    }
+    let refusal = model.forward(&mut [Step::new(&mut model.sequence(), &ids, Logits::Last)], &mut Vec::new());
+    assert!(refusal.unwrap_err().to_string().contains("encoder"));
+}
+
+/// The rows of an F16 matrix.
+fn rows_of(model: &Model, name: &str) -> Vec<Vec<f32>> {
+    let halves: &[half::f16] = bytemuck::cast_slice(model.file().tensor(name).unwrap().bytes());
+    halves.chunks(model.width()).map(|row| row.iter().map(|value| value.to_f32()).collect()).collect()
+}
+
+#[test]
+fn hidden_rows_times_the_head_are_the_logits_of_transformers() {
+    let (ids, expected) = oracle("qwen35moe");
+    let model = load(&fixture("oracle/qwen35moe.gguf"), |options| options.batch = 33).unwrap();
+    let hidden = hidden_rows(&model, &mut [Step::new(&mut model.sequence(), &ids, Logits::All)]).unwrap();
+    let head = rows_of(&model, "output.weight");
+    let dot =
+        |row: &[u32], weights: &Vec<f32>| row.iter().zip(weights).map(|(&x, w)| f32::from_bits(x) * w).sum::<f32>();
+    let logits = hidden.chunks(model.width()).flat_map(|row| head.iter().map(move |weights| dot(row, weights)));
+    assert!(relative_error(&bits(&logits.collect::<Vec<_>>()), &expected) < TOLERANCE);
+}
+
+#[test]
+fn embeddings_stand_in_for_tokens_with_no_further_scale() {
+    let (ids, model) =
+        (oracle("granite").0, load(&fixture("oracle/granite.gguf"), |options| options.batch = 33).unwrap());
+    let table = rows_of(&model, "token_embd.weight");
+    let mut given: Vec<f32> = ids.iter().flat_map(|&id| &table[id as usize]).map(|value| value * 12.0).collect();
+    let (placeholders, mut logits) = (vec![0; ids.len()], Vec::new());
+    let mut feed = |given: &[f32]| {
+        let mut sequence = model.sequence();
+        let step = Step::new(&mut sequence, &placeholders, Logits::All).with_embeddings(given);
+        model.forward(&mut [step], &mut logits).map(|()| bits(&logits)).map_err(|error| error.to_string())
+    };
+    assert!(feed(&given).unwrap() == logit_bits(&model, &ids));
+    assert!(feed(&given[1..]).unwrap_err().contains("values of embedding"));
+    given[70] = f32::NAN;
+    assert!(feed(&given).unwrap_err().contains("embeddings hold NaN"));
 }
 
 #[test]

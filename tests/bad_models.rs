@@ -108,6 +108,13 @@ fn weights_that_do_not_fit_are_warned_of_with_a_context_that_would_let_them() {
 }
 
 #[test]
+fn a_strict_check_fails_on_weights_that_are_repacked_at_each_use() {
+    let mut command = common::widelane();
+    command.args("dispatch-report --strict --offload none --memory 72 -c 4096 -m".split(' ')).arg(fixture(EVERY_TYPE));
+    assert!(common::failure(&mut command, 3).contains("repacked"));
+}
+
+#[test]
 fn a_context_that_cannot_fit_is_refused_with_one_that_can() {
     let within = |context| {
         load(&fixture(LLAMA), |options| (options.context, options.memory_limit) = (Some(context), Some(100_000_000)))

@@ -34,7 +34,7 @@ fn convert_changed(case: &str, file: &str, change: impl FnOnce(Vec<u8>) -> Vec<u
     for entry in fixture(case).read_dir().unwrap().flatten() {
         fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
     }
-    fs::write(folder.path().join(file), change(fs::read(fixture(case).join(file)).unwrap())).unwrap();
+    fs::write(folder.path().join(file), change(fs::read(fixture(case).join(file)).unwrap_or_default())).unwrap();
     Ok(convert(folder.path(), &folder, FileType::F32)?.metadata().clone())
 }
 
@@ -94,6 +94,17 @@ fn older_and_nested_configurations_are_understood() {
 }
 
 #[test]
+fn the_settings_for_generation_become_keys() {
+    let settings = json!({"eos_token_id": [7, 6, 99], "suppress_tokens": [2], "temperature": 0.5, "top_k": 20});
+    let keys = convert_changed("smollm3", "generation_config.json", |_| settings.to_string().into()).unwrap();
+    assert_eq!(keys.required::<Vec<i32>>("tokenizer.ggml.eos_token_ids").unwrap(), [6, 7]);
+    assert_eq!(keys.required::<Vec<i32>>("tokenizer.ggml.suppress_tokens").unwrap(), [2]);
+    assert_eq!(keys.required::<f32>("general.sampling.temp").unwrap(), 0.5);
+    assert_eq!(keys.required::<i32>("general.sampling.top_k").unwrap(), 20);
+    assert_eq!(keys.get("general.sampling.top_p"), None);
+}
+
+#[test]
 fn sentencepiece_scores_follow_the_merges() {
     let fields = json!({
         "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false},
@@ -105,6 +116,7 @@ fn sentencepiece_scores_follow_the_merges() {
     assert_eq!(keys.required::<Vec<i32>>("tokenizer.ggml.token_type").unwrap()[..6], [2, 6, 1, 1, 1, 3]);
     assert_eq!(keys.required::<Vec<f32>>("tokenizer.ggml.scores").unwrap()[2..4], [-1.0, 0.0]);
     assert!(keys.required::<bool>("tokenizer.ggml.add_space_prefix").unwrap());
+    assert_eq!(keys.required::<&str>("tokenizer.ggml.prepend_scheme").unwrap(), "first");
 }
 
 #[test]
@@ -121,6 +133,11 @@ fn a_checkpoint_that_would_run_wrongly_is_refused() {
     ] {
         assert_fails(convert_with_fields("qwen3", "config.json", fields), words);
     }
+    assert_fails(
+        convert_with_fields("smollm3", "config.json", json!({"no_rope_layers": [1, 0, 1, 0]})),
+        "every fourth",
+    );
+    assert_fails(convert_with_fields("granite", "config.json", json!({"residual_multiplier": 0})), "residual_scale");
     let unknown = json!({"pre_tokenizer": {"type": "Whitespace"}});
     assert_fails(convert_with_fields("qwen3", "tokenizer.json", unknown), "pre_tokenizer");
     let weights = |change: fn(Vec<u8>) -> Vec<u8>| convert_changed("qwen3", "model.safetensors", change);

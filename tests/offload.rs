@@ -139,6 +139,30 @@ fn the_host_caps_a_devices_logits_and_keeps_layers_that_cannot_be_described() {
     assert_says(&row(&report, "blk.0.attn_q.weight")["reason"], "experts");
 }
 
+#[test]
+fn the_host_scales_a_devices_logits_and_keeps_layers_whose_outputs_are_scaled() {
+    let (folder, path) = (mock(&[]), fixture("oracle/granite.gguf"));
+    let model = on_mock(&folder, &path, "", |options| options.offload.head = HeadPlacement::Device);
+    assert!(logit_bits(&model, &ids(20)) == logit_bits(&on_cpu(&path), &ids(20)));
+    let rows = model.dispatch_report().unwrap().tensors;
+    assert_says(&rows[0].reason, "a scale of their own");
+    assert_eq!(rows.last().unwrap().device, "mock:0");
+}
+
+#[test]
+fn hidden_rows_come_back_from_a_device_that_holds_the_head() {
+    let (folder, path, tokens) = (mock(&[]), five_layers(&[3, 4]), ids(9));
+    let on_device = on_mock(&folder, &path, "", |options| {
+        (options.offload.layers, options.offload.head) = (Some(2), HeadPlacement::Device);
+    });
+    let [expected, found] = [on_cpu(&path), on_device].map(|model| {
+        let mut rows = Vec::new();
+        model.forward_hidden(&mut [Step::new(&mut model.sequence(), &tokens, Logits::Last)], &mut rows).unwrap();
+        bits(&rows)
+    });
+    assert!(found == expected);
+}
+
 /// Three sequences that share passes, fork and go back.
 fn conversation(model: &Model) -> Vec<u32> {
     let (tokens, mut all, mut logits) = (ids(40), Vec::new(), Vec::new());

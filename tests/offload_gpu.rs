@@ -1,6 +1,7 @@
 //! Sequences on a GPU that share passes, fork and go back, against the same on the CPU.
 
 mod common;
+mod spoilt;
 
 use common::{bits, ids, load};
 use widelane::{HeadPlacement, Logits, Model, Sequence, Step};
@@ -51,4 +52,6 @@ fn sequences_on_a_gpu_have_the_cpus_bits() {
             assert!(report.tensors.iter().any(|row| row.name.starts_with("blk.") && row.device.starts_with("cuda")));
         }
     }
+    let model = load(&spoilt::model_file(), |options| options.offload.plugin = "cuda".to_owned());
+    spoilt::assert_a_truncation_forgets_it(&model.unwrap());
 }

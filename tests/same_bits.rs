@@ -1,10 +1,11 @@
 //! The logits do not depend on the instruction set, the batch, the threads, the other sequences or the cache's past.
 
 mod common;
+mod spoilt;
 
 use common::{EVERY_TYPE, bits, fixture, ids, load, logit_bits};
 use sha2::{Digest, Sha256};
-use widelane::{Isa, Logits, Model, Sequence, Step};
+use widelane::{Isa, KvType, Logits, Model, Sequence, Step};
 
 /// One of each kind of state: recurrent, a full cache, and windows with shared caches; and experts.
 const MODELS: [&str; 4] = [EVERY_TYPE, "oracle/qwen35moe.gguf", "oracle/llama.gguf", "oracle/gemma4.gguf"];
@@ -19,7 +20,8 @@ fn feed(model: &Model, sequence: &mut Sequence, tokens: &[u32]) -> Vec<u32> {
 #[test]
 fn six_hundred_tokens_have_the_golden_hash_everywhere() {
     let golden = ["013b2b1776c13f5c", "9329a45466015eaf", "87af80809466b9cd", "50484eb8b343b73b"];
-    for (name, golden) in MODELS.into_iter().zip(golden) {
+    let later = [("oracle/smollm3.gguf", "fcde219a2b55f6f5"), ("oracle/granitemoe-shared.gguf", "4810fc552eca2cb5")];
+    for (name, golden) in MODELS.into_iter().zip(golden).chain(later) {
         let by_isa = Isa::available().into_iter().map(|isa| (Some(isa), 512, 2));
         let by_schedule = [1, 7, 512].into_iter().flat_map(|batch| [1, 2, 3].map(|threads| (None, batch, threads)));
         for (isa, batch, threads) in by_isa.chain(by_schedule).chain([(Some(Isa::Scalar), 1, 1)]) {
@@ -94,4 +96,31 @@ fn weights_that_do_not_fit_in_memory_run_from_the_file() {
         load(&fixture(EVERY_TYPE), |options| (options.context, options.memory_limit) = (Some(64), limit)).unwrap();
     assert!(logit_bits(&tight, &ids(20)) == logit_bits(&roomy, &ids(20)));
     assert!(tight.dispatch_report().unwrap().tensors.iter().any(|row| row.reason.contains("read from the file")));
+}
+
+#[test]
+fn a_nan_reaches_no_earlier_token_and_does_not_outlive_a_truncation() {
+    let file = spoilt::model_file();
+    for kv_type in [KvType::F16, KvType::Q8] {
+        spoilt::assert_a_truncation_forgets_it(&load(&file, |options| options.kv_type = kv_type).unwrap());
+    }
+}
+
+#[test]
+fn unwanted_tokens_stop_at_the_last_state_even_if_it_is_recurrent() {
+    // With its layers exchanged, the hybrid ends in a delta layer.
+    let file = common::altered("oracle/qwen35.gguf", |parts| {
+        parts.metadata.insert("qwen35.attention.recurrent_layers", vec![false, true]);
+        for part in parts.tensors.iter_mut().filter(|part| part.name.starts_with("blk.")) {
+            part.name.replace_range(4..5, if part.name.starts_with("blk.0") { "1" } else { "0" });
+        }
+    });
+    let (model, tokens, mut logits) = (load(&file, |_| ()).unwrap(), ids(40), Vec::new());
+    let mut work_of = |wanted| {
+        let step = || model.forward(&mut [Step::new(&mut model.sequence(), &tokens, wanted)], &mut logits).unwrap();
+        let (_, profile) = model.profile(step);
+        profile.rows().iter().filter(|row| row.role == "ssm_out").map(|row| row.multiply_adds).sum::<u64>()
+    };
+    assert_eq!(work_of(Logits::All), 40 * work_of(Logits::Last));
+    assert!(logit_bits(&model, &tokens).ends_with(&bits(&logits)));
 }

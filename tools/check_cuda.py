@@ -33,6 +33,7 @@ import synth_gguf as synth
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = ["small", "sequences", "sanitize", "faults", "full", "speed"]
 FULL_SIZE = ["smollm2-1.7b", "qwen35-2b", "llama3-8b"]
+ORACLES = ["llama", "qwen2", "qwen3", "qwen35", "smollm3"]
 TYPES = {12: "q4_k", 13: "q5_k", 14: "q6_k", 8: "q8_0", 2: "q4_0", 6: "q5_0", 1: "f16", 30: "bf16", 0: "f32"}
 KINDS = [kind for kind in synth.EVERY_KIND if kind.id in TYPES]
 # Between them: each head size's layout, partial groups and tiles, and 1 to 12 query heads for a KV head.
@@ -83,7 +84,7 @@ class Checks:
             table = [(n, dims, kind if kind == synth.F32 else next(turns)) for n, dims, kind in synth.tensors(name)]
             with mock.patch.object(synth, "tensors", return_value=table):
                 synth.main(name, str(self.folder / f"{name}.gguf"))
-        oracles = [ROOT / f"tests/fixtures/oracle/{name}.gguf" for name in ("llama", "qwen2", "qwen3", "qwen35")]
+        oracles = [ROOT / f"tests/fixtures/oracle/{name}.gguf" for name in ORACLES]
         return [*(self.folder / f"{name}.gguf" for name in SMALL), *oracles, *self.real]
 
     @functools.cached_property

@@ -74,20 +74,30 @@ template <int SIZE> struct Heads {
         __syncwarp();
     }
 
-    // A warp writes a row's key into `block`, and into `copy` unless that is null.
+    INLINE float value_of(int row, int kv_head, int at) const {
+        float value = row_of(row)[job.heads * query_stride() + (job.kv_heads + kv_head) * SIZE + at];
+        return job.value_bias ? value + job.value_bias[kv_head * SIZE + at] : value;
+    }
+
+    // A warp writes a row's key into `block`, and into `copy` unless that is null. A NaN in the value is kept in the
+    // key instead, because a query masks the keys that it does not see, but multiplies their values by zero.
     INLINE void store_key(u8 *block, u8 *copy, int slot, int row, int kv_head, float *scratch) const {
         const float *key = row_of(row) + job.heads * query_stride() + kv_head * SIZE;
         prepare(scratch, row, key, job.key_bias ? job.key_bias + kv_head * SIZE : nullptr, job.key_norm,
                 job.key_epsilon);
-        for (int at = lane; at < SIZE; at += 32) put(block, copy, (at / 8 * KV_BLOCK + slot) * 8 + at % 8, scratch[at]);
+        UNROLL for (int i = 0; i < SINGLES; i++) {
+            int at = lane + 32 * i;
+            if (at >= SIZE) break;
+            float value = value_of(row, kv_head, at);
+            put(block, copy, (at / 8 * KV_BLOCK + slot) * 8 + at % 8, value != value ? value : scratch[at]);
+        }
     }
 
     INLINE void store_value(u8 *block, u8 *copy, int slot, int row, int kv_head) const {
-        const float *value = row_of(row) + job.heads * query_stride() + (job.kv_heads + kv_head) * SIZE;
         float values[SINGLES];
         UNROLL for (int i = 0; i < SINGLES; i++) {
-            int at = min(lane + 32 * i, SIZE - 1);
-            values[i] = job.value_bias ? value[at] + job.value_bias[kv_head * SIZE + at] : value[at];
+            float value = value_of(row, kv_head, min(lane + 32 * i, SIZE - 1));
+            values[i] = value != value ? 0.0f : value;
         }
         UNROLL for (int i = 0; i < SINGLES; i++)
             if (lane + 32 * i < SIZE) put(block, copy, (KV_BLOCK + slot) * SIZE + lane + 32 * i, values[i]);
