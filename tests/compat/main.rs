@@ -3,7 +3,7 @@
 //! Each release's `api.rs` is written by `tools/record_release.py`, in terms of the macros here. None of it is run.
 
 // Nothing here is called, a release may not need every macro, and the recorded code is not meant to be good style.
-#![allow(dead_code, deprecated, unreachable_patterns, unused_lifetimes, unused_macros, unused_must_use, clippy::all)]
+#![allow(deprecated, unused, clippy::all)]
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,6 @@ fn any<T>() -> T {
 macro_rules! check {
     ([$($parameters:tt)*] $($statements:tt)*) => {
         const _: () = {
-            #[allow(redundant_semicolons)]
             fn check<$($parameters)*>() {
                 $($statements)*;
             }
@@ -38,10 +37,13 @@ macro_rules! signature {
 
 /// The expression has this very type. The `Option` rules out a coercion.
 macro_rules! exactly {
-    ($value:expr, $type:ty) => {{
-        let found = Some($value);
-        let _: Option<$type> = found;
-    }};
+    ($value:expr, $type:ty) => {
+        match Some($value) {
+            found => {
+                let _: Option<$type> = found;
+            }
+        }
+    };
 }
 
 /// The type has these traits.

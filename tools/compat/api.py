@@ -97,8 +97,8 @@ class ApiTest:
         inputs = [of_inputs.type(node) for _, node in signature["inputs"]]
         # A method's result borrows from `self`. A function pointer has no such rule, so the lifetime gets a name.
         if inputs and signature["inputs"][0][0] == "self" and re.match(r"&(?!')", inputs[0]):
-            of_output = replace(syntax, elided="'this")
-            if "'this" in of_output.type(signature["output"]):
+            of_output = replace(syntax, elided="'this", unnameable=[])
+            if "'this" in of_output.type(signature["output"]) or of_output.unnameable:
                 inputs[0] = f"&'this {inputs[0][1:]}"
                 parameters.append("'this")
         output = of_output.type(signature["output"])

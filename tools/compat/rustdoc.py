@@ -102,7 +102,7 @@ class Library:
 def document(source: Path) -> Library:
     """Runs rustdoc on a checkout. Its JSON is unstable, so this command alone is allowed unstable flags."""
     target = source / "target/compat"
-    flags = "-Zunstable-options --output-format json --document-private-items"
+    flags = "-Zunstable-options --output-format json --document-private-items --cap-lints allow"
     subprocess.run(
         ["cargo", "doc", "--quiet", "--locked", "--workspace", "--lib", "--no-deps", "--target-dir", target],
         cwd=source,

@@ -9,9 +9,10 @@ import os
 import shlex
 import shutil
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from .facts import Facts, add_json, differences
 from .program import FIXTURES, ROOT, Program
 
 CPU = "arrow_lake"
@@ -35,17 +36,15 @@ def emulate(program: Program, script: str) -> list[str]:
     return subprocess.check_output(command, cwd=program.folder, env=environment, text=True).splitlines()
 
 
-def timings_in(report: str) -> Facts:
-    facts: Facts = {}
-    add_json(facts, [{"timings": row["timings"]} for row in json.loads(report)["tensors"]], ["timings"])
-    return facts
+def rates(lists: Iterable[list[dict[str, Any]]]) -> set[str]:
+    """Reading a number from JSON may change its last digit."""
+    return {f"{timing['isa']} {timing['gmacs']:.9g}" for timings in lists for timing in timings}
 
 
 def record(program: Program, release: Path) -> None:
-    report, path, contents = emulate(program, "report; echo timings/*; $busybox cat timings/*")
+    path, contents = emulate(program, "report >/dev/null; echo timings/*; $busybox cat timings/*")
     (release / "timings").mkdir()
     (release / path).write_text(contents)
-    (release / "timings/reported").write_text(json.dumps(timings_in(report)) + "\n")
 
 
 def faults(program: Program, release: Path) -> list[str]:
@@ -70,5 +69,6 @@ def faults(program: Program, release: Path) -> list[str]:
     # An emulator may well measure the same rates twice, so the file's inode must also show that it did not.
     if after != before or after.split()[1:] != [old.name]:
         return [f"the release's file was not used: the folder held {before}, and then {after}"]
-    recorded = json.loads((release / "timings/reported").read_text())
-    return [f"with this build's stamp, {fault}" for fault in differences(recorded, timings_in(report))]
+    stored = rates(json.loads(old.read_text())["timings"].values())
+    reported = rates(row["timings"] for row in json.loads(report)["tensors"])
+    return [] if reported == stored else [f"the release stored {sorted(stored)}, and the report has {sorted(reported)}"]
