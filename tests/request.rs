@@ -103,14 +103,14 @@ fn a_session_can_be_given_a_template() {
 
 #[test]
 fn generate_calls_back_for_each_token_and_parses_nothing() {
-    let (model, mut pieces) = (reciting(&["<think>", "Hm", "</think>"], TEMPLATE), Vec::new());
+    let (model, mut pieces) = (reciting(&["<think>\n", "Hm", "</think>"], TEMPLATE), Vec::new());
     let mut options = GenerateOptions::default();
     options.stops = vec!["Hm!".into()];
     let answer = Session::new(&model).generate(&[7], &options, |piece| {
         pieces.push(piece.to_owned());
         ControlFlow::Continue(())
     });
-    assert_eq!(pieces, ["<think>", "", "Hm</think>"]);
+    assert_eq!(pieces, ["<think>\n", "", "Hm</think>"]);
     assert_eq!(answer.unwrap().text, pieces.concat());
 }
 

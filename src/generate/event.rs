@@ -23,6 +23,8 @@ pub enum Event {
     },
     /// More of the JSON object that holds the last call's arguments.
     Arguments(String),
+    /// The last call was cut off or turned out malformed, and must not be run. What the model wrote follows as `Text`.
+    CallAbandoned,
     /// The probabilities at one token, if they were asked for. They come before the token's text.
     Logprobs(Logprobs),
     /// A pass through the model gave nothing to show, as while a long prompt is read. It is a chance to break off.

@@ -1,7 +1,7 @@
 //! Turning rows of logits into one answer. It knows nothing of batches, caches or drafts, so they cannot change it.
 
 use super::constraint::Constraint;
-use super::transcript::Transcript;
+use super::transcript::{Transcript, plain_parser};
 use super::{Event, FinishReason, Logprobs, Sampler, SamplerOptions};
 use crate::text::{ReplyParser, Tokenizer};
 use crate::{Error, Model, Result};
@@ -22,6 +22,8 @@ pub struct GenerateOptions {
 pub(crate) struct Piece {
     pub id: Option<u32>,
     pub(super) events: Vec<Event>,
+    /// In the last piece, whether a limit or a stop string ended the answer before the model did.
+    pub(super) cut_short: bool,
 }
 
 pub(crate) struct Generator {
@@ -47,7 +49,7 @@ pub(crate) struct Generator {
 impl Generator {
     /// One whose output is all text.
     pub fn new(model: &Model, prompt: Vec<u32>, options: &GenerateOptions) -> Result<Self> {
-        Self::with_parser(model.tokenizer()?, model.context(), prompt, options, None)
+        Self::with_parser(model.tokenizer()?, model.context(), prompt, options, plain_parser())
     }
 
     /// Makes every check that can be made before the model runs, so that one bad request cannot fail a batch.
@@ -56,7 +58,7 @@ impl Generator {
         context: usize,
         prompt: Vec<u32>,
         options: &GenerateOptions,
-        parser: Option<ReplyParser>,
+        parser: ReplyParser,
     ) -> Result<Self> {
         let mut sampler = Sampler::new(options.sampler.clone())?;
         if prompt.is_empty() {
@@ -110,7 +112,9 @@ impl Generator {
         // A head may have more rows than the vocabulary has tokens.
         self.ending = self.draw(tokenizer, &logits[..tokenizer.len()]).transpose();
         let Some(ending) = &mut self.ending else { return self.tokens.last().copied() };
-        self.pieces.push(Piece { id: None, events: self.transcript.finish() });
+        let unfinished = !matches!(ending, Ok(FinishReason::Stop));
+        let events = self.transcript.finish(unfinished);
+        self.pieces.push(Piece { id: None, events, cut_short: unfinished || self.transcript.was_cut() });
         // What was held back may have had a stop string in it.
         if self.transcript.stopped() && ending.is_ok() {
             *ending = Ok(FinishReason::Stop);
@@ -134,7 +138,7 @@ impl Generator {
         self.tokens.push(id);
         let logprobs = self.top_logprobs.map(|count| Event::Logprobs(Logprobs::new(tokenizer, logits, id, count)));
         let events = logprobs.into_iter().chain(self.transcript.push(tokenizer, id)).collect();
-        self.pieces.push(Piece { id: Some(id), events });
+        self.pieces.push(Piece { id: Some(id), events, cut_short: false });
         let shown = if self.transcript.hides(tokenizer, id) { &[] } else { tokenizer.token_bytes(id) };
         let complete = self.constraint.as_mut().map_or(Ok(false), |constraint| constraint.advance(id, shown))?;
         if complete || self.transcript.stopped() {

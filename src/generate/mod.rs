@@ -18,7 +18,7 @@ mod speculation;
 mod stream;
 mod transcript;
 
-pub(crate) use constraint::{CallSchemas, Demands, Grammars};
+pub(crate) use constraint::Grammars;
 pub(crate) use engine::Engine;
 pub use engine::EngineOptions;
 pub use event::{Event, FinishReason, Logprobs, TokenLogprob, Usage};

@@ -2,11 +2,13 @@
 
 use std::sync::OnceLock;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::constraint::{Constraint, Demands};
 use super::generator::check_ids;
 use super::sampling::file_defaults;
-use super::{EventReader, GenerateOptions, Generator, Grammars, Prompt, Request, SamplerOptions, ToolChoice};
+use super::transcript::plain_parser;
+use super::{EventReader, GenerateOptions, Generator, Grammars, Prompt, Request, SamplerOptions, Schema, ToolChoice};
 use crate::text::{ChatOptions, ChatTemplate, Message, ReplyParser, Tokenizer};
 use crate::{Error, Model, Result};
 
@@ -24,16 +26,19 @@ pub(crate) enum Subject {
     Schema,
     /// The error names the option.
     Options,
+    /// The request was sound, but the finished answer breaks a rule that its grammar could not hold.
+    Answer,
 }
 
 #[derive(Debug)]
 pub(crate) struct Refusal {
+    #[cfg_attr(not(feature = "server"), expect(dead_code, reason = "only a dialect has names for fields"))]
     pub subject: Subject,
     pub error: Error,
 }
 
 impl Subject {
-    fn refusal(self, error: Error) -> Refusal {
+    pub(super) fn refusal(self, error: Error) -> Refusal {
         Refusal { subject: self, error }
     }
 
@@ -82,6 +87,7 @@ impl Preparer {
         }
     }
 
+    #[cfg(feature = "server")]
     pub fn template_problem(&self) -> Option<&str> {
         self.template.as_ref().err().map(String::as_str)
     }
@@ -95,36 +101,25 @@ impl Preparer {
             stops: request.stops.clone(),
         };
         check_ids(tokenizer, "the list of stop tokens", request.stop_tokens.iter().copied())?;
-        let (tools, forced) = tools(request)?;
+        let tools = offered_tools(request)?;
+        let schema =
+            request.schema.clone().map(Schema::new).transpose().map_err(|error| Subject::Schema.refusal(error))?;
         let (prompt, mut parser) = match &request.prompt {
             Prompt::Messages(messages) => self.render(tokenizer, request, messages, tools)?,
             _ if !tools.is_empty() => return Err(Subject::Tools.bad("tools need messages, not a raw prompt")),
-            Prompt::Text(text) => (tokenizer.encode_raw_prompt_within(text, self.context)?, None),
-            Prompt::Markup(text) => (tokenizer.encode_markup_within(text, self.context)?, None),
-            Prompt::Tokens(ids) => (ids.clone(), None),
+            Prompt::Text(text) => (tokenizer.encode_raw_prompt_within(text, self.context)?, plain_parser()),
+            Prompt::Markup(text) => (tokenizer.encode_markup_within(text, self.context)?, plain_parser()),
+            Prompt::Tokens(ids) => (ids.clone(), plain_parser()),
         };
-        let mut after: Vec<_> = parser.iter().flat_map(ReplyParser::open_reasoning).collect();
-        let schema = match (request.schema.clone(), forced, &mut parser) {
-            (Some(_), ..) if !tools.is_empty() => return Err(Subject::Schema.bad("leave it out, or the tools")),
-            (Some(schema), ..) => Some((Subject::Schema, schema)),
-            (None, Some(tools), Some(parser)) => {
-                parser.expect_bare_call();
-                Some((Subject::Tools, call_schema(&tools)))
-            }
-            (None, None, Some(parser)) if !tools.is_empty() && !parser.knows_calls() => {
-                return Err(Subject::Tools.bad("this model's form of call is unknown, so set tool_choice"));
-            }
-            (None, None, Some(parser)) if tools.iter().any(|tool| tool["function"]["strict"] == true) => {
-                after.push(parser.call_opening().ok_or_else(|| Subject::Tools.bad("set tool_choice too"))?);
-                Some((Subject::Tools, call_schema(tools)))
-            }
-            _ => None,
-        };
+        let constraint = self.constraint(tokenizer, request, schema.as_ref(), &mut parser)?;
+
+        let mut reader = EventReader::new(prompt.len());
+        reader.parallel_calls = request.parallel_calls;
+        reader.call_schemas = constraint.as_ref().map(Constraint::call_schemas);
+        reader.text_schema = schema.map(|schema| (schema, parser.answer_so_far().to_owned()));
+
         let mut generator = Generator::with_parser(tokenizer, self.context, prompt, &options, parser)?;
-        if let Some((subject, schema)) = schema {
-            let constraint = self.grammars(tokenizer).and_then(|grammars| grammars.constraint(schema, after));
-            generator.constraint = Some(constraint.map_err(|error| subject.refusal(error))?);
-        }
+        generator.constraint = constraint;
         generator.penalises_prompt = !request.sampling.penalises_only_the_answer();
         generator.top_logprobs = request.logprobs;
         generator.stop_tokens.clone_from(&request.stop_tokens);
@@ -132,16 +127,17 @@ impl Preparer {
         if request.sampling.ignore_end {
             generator.forbid_ends(tokenizer);
         }
-        Ok(Prepared { reader: EventReader::new(generator.prompt().len(), request.parallel_calls), generator })
+        Ok(Prepared { generator, reader })
     }
 
+    /// The conversation's tokens, and a parser that is ready for what follows them.
     fn render(
         &self,
         tokenizer: &Tokenizer,
         request: &Request,
         messages: &[Message],
         tools: &[Value],
-    ) -> Result<(Vec<u32>, Option<ReplyParser>), Refusal> {
+    ) -> Result<(Vec<u32>, ReplyParser), Refusal> {
         let template =
             self.template.as_ref().map_err(|why| Subject::Template.refusal(Error::Unsupported(why.clone())))?;
         let chat = ChatOptions {
@@ -152,11 +148,36 @@ impl Preparer {
             continue_final_message: request.continue_final_message,
             ..ChatOptions::default()
         };
-        let prompt = template
-            .encode_within(tokenizer, messages, &chat, self.context)
-            .map_err(|error| Subject::Prompt.refusal(error))?;
-        let prompt_end = tokenizer.decode(&prompt[prompt.len().saturating_sub(PROMPT_END_TOKENS)..]);
-        Ok((prompt, Some(ReplyParser::new(template.source(&chat), tools, &prompt_end))))
+        let prompt = template.encode_within(tokenizer, messages, &chat, self.context);
+        let prompt = prompt.map_err(|error| Subject::Prompt.refusal(error))?;
+
+        // The parser is shown the prompt's end as it was before the text to be continued, and then reads that text.
+        let prefill = messages.last().filter(|_| request.continue_final_message).map_or("", text_to_continue);
+        let end = tokenizer.decode(&prompt[prompt.len().saturating_sub(PROMPT_END_TOKENS + prefill.len())..]);
+        let before_prefill = end.strip_suffix(prefill).unwrap_or(&end);
+        let must_call = matches!(request.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        let parser = ReplyParser::for_template(template, &chat, before_prefill, must_call);
+        let mut parser = parser.map_err(|error| Subject::Tools.refusal(error))?;
+        if !prefill.is_empty() {
+            parser.continue_after(prefill);
+        }
+        Ok((prompt, parser))
+    }
+
+    fn constraint(
+        &self,
+        tokenizer: &Tokenizer,
+        request: &Request,
+        schema: Option<&Schema>,
+        parser: &mut ReplyParser,
+    ) -> Result<Option<Constraint>, Refusal> {
+        let demands = Demands { choice: &request.tool_choice, parallel: request.parallel_calls, answer: schema };
+        if !demands.need_grammar(parser) {
+            return Ok(None);
+        }
+        let subject = if schema.is_some() && parser.tools().is_empty() { Subject::Schema } else { Subject::Tools };
+        let constraint = self.grammars(tokenizer).and_then(|grammars| grammars.constrain(parser, &demands));
+        constraint.map(Some).map_err(|error| subject.refusal(error))
     }
 
     fn grammars(&self, tokenizer: &Tokenizer) -> Result<&Grammars> {
@@ -167,54 +188,26 @@ impl Preparer {
     }
 }
 
-/// The tools that the model is told of, and those of which it must call one, if it must.
-fn tools(request: &Request) -> Result<(&[Value], Option<Vec<Value>>), Refusal> {
+/// A message with no text is continued inside its reasoning.
+fn text_to_continue(message: &Message) -> &str {
+    let reasoning = message.reasoning_content.as_deref().filter(|_| message.content.is_empty());
+    reasoning.unwrap_or(&message.content).trim_start()
+}
+
+/// The tools that the model is told of.
+fn offered_tools(request: &Request) -> Result<&[Value], Refusal> {
     let tools = request.tools.as_slice();
     if !tools.iter().all(|tool| tool["type"] == "function" && tool["function"]["name"].is_string()) {
         return Err(Subject::Tools.bad(r#"each must be {"type": "function", "function": {"name": ...}}"#));
     }
-    let forced: Vec<_> = match &request.tool_choice {
-        ToolChoice::Auto => return Ok((tools, None)),
-        ToolChoice::None => return Ok((&[], None)),
-        ToolChoice::Required => tools.to_vec(),
-        ToolChoice::Named(name) => tools.iter().filter(|tool| tool["function"]["name"] == *name).cloned().collect(),
-    };
-    if forced.is_empty() {
-        return Err(Subject::ToolChoice.bad("a call is required, but there is no such tool among those given"));
-    }
-    Ok((tools, Some(forced)))
-}
-
-/// The schema of `{"name": ..., "arguments": ...}` for any of `tools`.
-fn call_schema(tools: &[Value]) -> Value {
-    let call = |(index, tool): (usize, &Value)| {
-        let mut arguments = tool["function"]["parameters"].as_object().cloned().unwrap_or_default();
-        if arguments.is_empty() {
-            arguments.insert("additionalProperties".into(), false.into());
+    match &request.tool_choice {
+        ToolChoice::None => Ok(&[]),
+        ToolChoice::Required if tools.is_empty() => {
+            Err(Subject::ToolChoice.bad("a call is required, but there are no tools"))
         }
-        arguments.insert("type".into(), "object".into());
-        let mut arguments = Value::Object(arguments);
-        move_references(&mut arguments, &format!("#/anyOf/{index}/properties/arguments"));
-        json!({
-            "type": "object",
-            "properties": { "name": { "const": tool["function"]["name"] }, "arguments": arguments },
-            "required": ["name", "arguments"],
-            "additionalProperties": false,
-        })
-    };
-    json!({ "anyOf": tools.iter().enumerate().map(call).collect::<Vec<_>>() })
-}
-
-/// Makes a schema's references to its own parts hold once it is at `root` within another.
-fn move_references(schema: &mut Value, root: &str) {
-    if let Some(Value::String(target)) = schema.get_mut("$ref")
-        && (target == "#" || target.starts_with("#/"))
-    {
-        target.replace_range(..1, root);
-    }
-    match schema {
-        Value::Object(parts) => parts.values_mut().for_each(|part| move_references(part, root)),
-        Value::Array(parts) => parts.iter_mut().for_each(|part| move_references(part, root)),
-        _ => {}
+        ToolChoice::Named(name) if !tools.iter().any(|tool| tool["function"]["name"] == *name) => {
+            Err(Subject::ToolChoice.bad("the tool to be called is not among the tools"))
+        }
+        _ => Ok(tools),
     }
 }

@@ -18,7 +18,7 @@ pub struct Answer {
     pub text: String,
     /// What a thinking model wrote before the text. [`Session::generate`] does not set it apart.
     pub reasoning: String,
-    /// The tools that the model called. If the answer was cut off, so may the last call's arguments be.
+    /// The tools that the model called.
     pub tool_calls: Vec<ToolCall>,
     /// The tokens drawn, without the one that ends generation.
     pub ids: Vec<u32>,
@@ -73,6 +73,7 @@ impl Answer {
                     call.function.arguments += text;
                 }
             }
+            Event::CallAbandoned => drop(self.tool_calls.pop()),
             Event::End { reason, .. } => self.finish_reason = *reason,
             Event::Markup(_) | Event::Logprobs(_) | Event::Progress => {}
         }
@@ -127,17 +128,10 @@ impl<'m> Session<'m> {
 
     /// Answers a request. What the session has already read of its prompt is not read again. `on_event` gets each event
     /// as it becomes certain, and can break off, after which it gets only [`Event::End`].
-    pub fn respond(
-        &mut self,
-        request: &Request,
-        mut on_event: impl FnMut(&Event) -> ControlFlow<()>,
-    ) -> Result<Answer> {
+    pub fn respond(&mut self, request: &Request, on_event: impl FnMut(&Event) -> ControlFlow<()>) -> Result<Answer> {
         let preparer = self.preparer.get_or_insert_with(|| Preparer::new(self.model, None));
         let prepared = preparer.prepare(self.model, request)?;
-        self.answer(prepared, |events| match events {
-            [] => on_event(&Event::Progress),
-            _ => events.iter().try_for_each(&mut on_event),
-        })
+        self.answer(prepared, on_event)
     }
 
     /// Answers `prompt`, which is the whole conversation so far: what the session has already read of it is not read
@@ -150,31 +144,32 @@ impl<'m> Session<'m> {
         mut on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Answer> {
         let generator = Generator::new(self.model, prompt.to_vec(), options)?;
-        self.answer(Prepared { generator, reader: EventReader::new(prompt.len(), true) }, |events| match events {
-            [] => on_text(""),
-            _ => events.iter().try_for_each(|event| match event {
-                Event::Text(text) => on_text(text),
-                _ => ControlFlow::Continue(()),
-            }),
+        self.answer(Prepared { generator, reader: EventReader::new(prompt.len()) }, |event| match event {
+            Event::Text(text) => on_text(text),
+            Event::Progress => on_text(""),
+            _ => ControlFlow::Continue(()),
         })
     }
 
-    /// Calls `on_events` for each token, for each pass that gives none, and for what comes at the end.
-    fn answer(&mut self, prepared: Prepared, mut on_events: impl FnMut(&[Event]) -> ControlFlow<()>) -> Result<Answer> {
+    /// Calls `on_event` at least once for each token and for each pass.
+    fn answer(&mut self, prepared: Prepared, mut on_event: impl FnMut(&Event) -> ControlFlow<()>) -> Result<Answer> {
         let Prepared { generator, mut reader } = prepared;
         let mut answer = Answer::begun(generator.prompt().len());
         let sequence = std::mem::replace(&mut self.sequence, self.model.sequence());
         let mut stream = Stream::new(self.model, generator, sequence);
         let ending = 'answer: loop {
             self.engine.step(&mut [&mut stream]);
-            if stream.writer.pieces.is_empty() && stream.writer.ending.is_none() && on_events(&[]).is_break() {
+            if stream.writer.pieces.is_empty()
+                && stream.writer.ending.is_none()
+                && on_event(&Event::Progress).is_break()
+            {
                 break Ok(FinishReason::Cancelled);
             }
-            for piece in stream.writer.pieces.drain(..).filter(|piece| piece.id.is_some() || !piece.events.is_empty()) {
+            for piece in stream.writer.pieces.drain(..) {
                 answer.ids.extend(piece.id);
                 let events = reader.read(vec![piece]);
                 events.iter().for_each(|event| answer.add(event));
-                if on_events(&events).is_break() {
+                if events.iter().try_for_each(&mut on_event).is_break() {
                     break 'answer Ok(FinishReason::Cancelled);
                 }
             }
@@ -189,7 +184,7 @@ impl<'m> Session<'m> {
         let last = reader.finish(ending?, work.cached)?;
         last.iter().for_each(|event| answer.add(event));
         // There is nothing left to break off.
-        let _ = on_events(&last);
+        let _ = last.iter().try_for_each(on_event);
         let prefill_time = work.prefill_time.unwrap_or(elapsed);
         Ok(Answer {
             cached_tokens: work.cached,

@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use super::Event;
 use crate::Result;
-use crate::text::{ReplyParser, ReplyPart, TextStream, Tokenizer};
+use crate::text::{Parsed, ReplyParser, TextStream, Tokenizer};
 
 /// Mistral's templates insist on nine letters or digits.
 const CALL_ID_LENGTH: usize = 9;
@@ -19,8 +19,7 @@ pub(super) struct Transcript {
     /// It has no stop strings, and only holds back half a character.
     characters: TextStream,
     markup_stops: MarkupStops,
-    /// Without one, everything is text.
-    parser: Option<ReplyParser>,
+    parser: ReplyParser,
     /// Control tokens whose text is passed on to the parser.
     markers: Vec<u32>,
     /// What the parser has been given and no event has shown, until the answer's text begins.
@@ -29,11 +28,13 @@ pub(super) struct Transcript {
     stops: Vec<String>,
     /// Whether a control token has come whose text begins with a stop string, as `<|im_start|>` does with `<|im`.
     stopped_by_token: bool,
+    /// Whether a stop string holds a marker that may come in the middle of a call.
+    may_stop_in_call: bool,
 }
 
 impl Transcript {
-    pub fn new(tokenizer: &Tokenizer, stops: &[String], parser: Option<ReplyParser>) -> Result<Self> {
-        let markers: Vec<&str> = parser.iter().flat_map(ReplyParser::markers).collect();
+    pub fn new(tokenizer: &Tokenizer, stops: &[String], parser: ReplyParser) -> Result<Self> {
+        let markers: Vec<&str> = parser.markers().collect();
         let stops: Vec<String> = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
         let (mut with_markup, mut plain) = (Vec::new(), Vec::new());
         for stop in &stops {
@@ -42,11 +43,16 @@ impl Transcript {
             let has_control_token = tokenizer.encode_markup(stop)? != tokenizer.encode_raw_prompt(stop)?;
             if has_marker || has_control_token { &mut with_markup } else { &mut plain }.push(stop.clone());
         }
+        let is_inner = |marker: &&str| {
+            parser.call_form().is_some_and(|form| *marker != form.close && form.markers().any(|own| own == *marker))
+        };
+        let inner_markers: Vec<&str> = markers.iter().copied().filter(is_inner).collect();
         Ok(Self {
+            may_stop_in_call: with_markup.iter().any(|stop| inner_markers.iter().any(|marker| stop.contains(marker))),
             characters: TextStream::default(),
             markup_stops: MarkupStops { stream: TextStream::new(with_markup), shown: VecDeque::new() },
             markers: markers.iter().filter_map(|marker| tokenizer.token_id(marker)).collect(),
-            preamble: parser.as_ref().filter(|parser| !parser.knows_calls()).map(|_| String::new()),
+            preamble: parser.call_form().is_none().then(String::new),
             parser,
             text_stops: TextStream::new(plain),
             stops,
@@ -64,6 +70,11 @@ impl Transcript {
         self.stopped_by_token || self.markup_stops.stream.stopped() || self.text_stops.stopped()
     }
 
+    /// Whether a stop string came where the model might have had more to say. A control token is its own way to end.
+    pub fn was_cut(&self) -> bool {
+        self.text_stops.stopped() || (self.may_stop_in_call && self.markup_stops.stream.stopped())
+    }
+
     /// Takes the next token, and returns the events that are now certain.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> Vec<Event> {
         let (bytes, mut events) = (tokenizer.token_bytes(id), Vec::new());
@@ -77,11 +88,11 @@ impl Transcript {
         events
     }
 
-    /// Ends the answer, and returns what was held back.
-    pub fn finish(&mut self) -> Vec<Event> {
+    /// Ends the answer, and returns what was held back. `unfinished` is whether a limit or an error ended it.
+    pub fn finish(&mut self, unfinished: bool) -> Vec<Event> {
         let (held, mut events) = (self.markup_stops.finish(), Vec::new());
         self.parse(held, &mut events);
-        for part in self.parser.take().map(ReplyParser::finish).unwrap_or_default() {
+        for part in std::mem::replace(&mut self.parser, plain_parser()).end(unfinished || self.was_cut()) {
             self.add(part, &mut events);
         }
         add_text(Event::Text, self.text_stops.finish(), &mut events);
@@ -93,35 +104,33 @@ impl Transcript {
         if let Some(preamble) = &mut self.preamble {
             preamble.push_str(&text);
         }
-        let parts = match &mut self.parser {
-            Some(parser) => parser.push(&text),
-            None => vec![ReplyPart::Text(text)],
-        };
-        for part in parts {
+        for part in self.parser.read(&text) {
             self.add(part, events);
         }
     }
 
-    fn add(&mut self, part: ReplyPart, events: &mut Vec<Event>) {
+    fn add(&mut self, part: Parsed, events: &mut Vec<Event>) {
         if self.text_stops.stopped() {
             return;
         }
         match part {
-            ReplyPart::Reasoning(text) => {
+            Parsed::Reasoning(text) => {
                 self.add_markup_before(&text, events);
                 events.push(Event::Reasoning(text));
             }
-            ReplyPart::Text(text) => {
+            Parsed::Text(text) => {
                 self.add_markup_before(&text, events);
                 self.preamble = None;
                 add_text(Event::Text, self.text_stops.push(text.as_bytes()), events);
             }
-            ReplyPart::Call(call) => {
+            Parsed::CallBegun(name) => {
                 // No stop string runs across a call, so what was held back for one goes first.
                 add_text(Event::Text, self.text_stops.finish(), events);
-                events.push(Event::CallBegun { id: random_id(CALL_ID_LENGTH), name: call.name });
-                events.push(Event::Arguments(call.arguments));
+                events.push(Event::CallBegun { id: random_id(CALL_ID_LENGTH), name });
             }
+            Parsed::Arguments(text) => add_text(Event::Arguments, text, events),
+            Parsed::CallAbandoned => events.push(Event::CallAbandoned),
+            Parsed::Call(_) => {}
         }
     }
 
@@ -137,6 +146,11 @@ impl Transcript {
             None => preamble.clear(),
         }
     }
+}
+
+/// A parser that knows no marker, and so passes everything on as text.
+pub(super) fn plain_parser() -> ReplyParser {
+    ReplyParser::new("", &[], "")
 }
 
 fn add_text(kind: fn(String) -> Event, text: String, events: &mut Vec<Event>) {

@@ -118,6 +118,9 @@ impl From<Refusal> for ApiError {
         let unsupported = matches!(error, Error::Unsupported(_));
         let refusal = match subject {
             Subject::Options => Self::from(error).with_reason("an option or a token id is out of range"),
+            Subject::Answer => {
+                Self::from(error).with_code("schema_violation").with_reason("the answer breaks its schema")
+            }
             Subject::Prompt => Self::field("messages", error).because("cannot be rendered by the chat template"),
             Subject::Template => Self::field("messages", format!("{error}; here, use /v1/completions"))
                 .because("need a chat template, and the model has none"),

@@ -223,7 +223,7 @@ def test_reasoning_is_set_apart_and_is_free_of_the_schema(scripted):
         ("tool_choice", "required"),
         ("tools", [{"type": "custom"}]),
         ("response_format", {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/nowhere"}}}),
-        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"not": {"type": "string"}}}}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"unevaluatedProperties": False}}}),
         ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
     ],
 )

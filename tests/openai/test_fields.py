@@ -170,7 +170,7 @@ def test_reasoning_is_continued_as_reasoning(recite, begun):
 def test_a_schema_counts_the_text_that_is_continued(recite):
     client, fields = recite(["Prose."], PLAIN, fallback="42}"), {"continue_final_message": True, "json_schema": NUMBER}
     assert continued(client, {"content": '{"n": '}, **fields).choices[0].message.content == "42}"
-    with pytest.raises(openai.BadRequestError, match="does not follow"):
+    with pytest.raises(openai.BadRequestError, match="not the start of a valid answer"):
         continued(client, {"content": "Well, "}, **fields)
 
 

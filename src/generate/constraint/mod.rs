@@ -143,13 +143,6 @@ impl Grammars {
         Ok(Self { factory, markers, ends: ends.into() })
     }
 
-    /// The older entry, for callers that have not moved to [`constrain`](Self::constrain).
-    pub fn constraint(&self, schema: Value, after: Vec<&'static str>) -> Result<Constraint> {
-        let close = after.first().copied().unwrap_or_default();
-        let demands = Demands { choice: &ToolChoice::Auto, parallel: false, answer: Some(&Schema::new(schema)?) };
-        self.constrain(&mut ReplyParser::new(close, &[], &close.replace('/', "")), &demands)
-    }
-
     /// The constraint on all that `parser` has yet to read. Reasoning stays free. This can take long.
     pub fn constrain(&self, parser: &mut ReplyParser, demands: &Demands) -> Result<Constraint> {
         if demands.answer.is_some() {

@@ -2,11 +2,17 @@
 
 use std::time::SystemTime;
 
+use axum::http::StatusCode;
 use serde_json::{Map, Value, json};
 
 use super::{Endpoint, Manner};
 use crate::generate::random_id;
+use crate::server::error::ApiError;
 use crate::{Event, FinishReason, Logprobs, TokenLogprob, Usage};
+
+/// After this many passes with nothing to show, as while a call is held back, a chat's stream gets an empty delta.
+/// Clients' stall timers do not count the comments that keep a connection alive.
+const MOST_SILENT_PASSES: usize = 16;
 
 /// What has come since the last chunk, or for a whole reply since the start.
 #[derive(Default)]
@@ -16,6 +22,7 @@ struct Unsent {
     calls: Vec<CallPart>,
     /// With the characters of text before each token.
     logprobs: Vec<(Logprobs, usize)>,
+    silent_passes: usize,
 }
 
 struct CallPart {
@@ -32,6 +39,8 @@ pub struct Reply {
     created: u64,
     unsent: Unsent,
     calls: usize,
+    /// Whether a stream has begun a call that came to nothing.
+    has_broken_call: bool,
     characters: usize,
     end: Option<(FinishReason, Usage)>,
 }
@@ -45,6 +54,7 @@ impl Reply {
             created: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()),
             unsent: Unsent::default(),
             calls: 0,
+            has_broken_call: false,
             characters: 0,
             end: None,
         }
@@ -67,7 +77,10 @@ impl Reply {
                 },
                 Event::Logprobs(logprobs) => self.unsent.logprobs.push((logprobs, self.characters)),
                 Event::End { reason, usage } => self.end = Some((reason, usage)),
-                Event::Markup(_) | Event::Progress => {}
+                Event::CallAbandoned if self.manner.stream => self.has_broken_call = true,
+                Event::CallAbandoned => drop(self.unsent.calls.pop()),
+                Event::Progress => self.unsent.silent_passes += 1,
+                Event::Markup(_) => {}
             }
         }
     }
@@ -85,8 +98,9 @@ impl Reply {
 
     /// A chunk with what has not been sent, if there is any.
     pub fn chunk(&mut self) -> Option<Value> {
-        let Unsent { text, reasoning, calls, logprobs } = &self.unsent;
-        if text.is_empty() && reasoning.is_empty() && calls.is_empty() && logprobs.is_empty() {
+        let Unsent { text, reasoning, calls, logprobs, silent_passes } = &self.unsent;
+        let is_empty = text.is_empty() && reasoning.is_empty() && calls.is_empty() && logprobs.is_empty();
+        if is_empty && *silent_passes < MOST_SILENT_PASSES {
             return None;
         }
         let choice = self.choice(None);
@@ -97,6 +111,15 @@ impl Reply {
     pub fn finish(mut self) -> Vec<Value> {
         let (reason, usage) = self.end.unwrap_or((FinishReason::Cancelled, Usage::default()));
         let mut values: Vec<_> = self.manner.stream.then(|| self.chunk()).flatten().into_iter().collect();
+        // Chunks cannot be taken back, and a client that saw an ordinary end would try to run the call.
+        if self.has_broken_call && reason != FinishReason::Length {
+            let error = ApiError::new(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "the model's tool call turned out malformed; try again",
+            );
+            values.push(error.with_code("malformed_tool_call").body());
+            return values;
+        }
         let choice = self.choice(Some(reason));
         values.push(self.envelope(vec![choice]));
         if self.manner.stream && self.manner.stream_usage {
@@ -123,7 +146,7 @@ impl Reply {
     }
 
     fn choice(&mut self, finish_reason: Option<FinishReason>) -> Value {
-        let Unsent { text, reasoning, calls, logprobs } = std::mem::take(&mut self.unsent);
+        let Unsent { text, reasoning, calls, logprobs, .. } = std::mem::take(&mut self.unsent);
         let has_logprobs = self.manner.logprobs && !(self.manner.stream && logprobs.is_empty());
         let mut choice = json!({ "index": 0, "logprobs": null, "finish_reason": finish_reason });
         if has_logprobs {

@@ -117,25 +117,6 @@ impl ReplyParser {
         Ok(parser)
     }
 
-    /// The marker that ends the reasoning, if the prompt has opened it.
-    pub(crate) fn open_reasoning(&self) -> Option<&'static str> {
-        self.reasoning.filter(|_| self.is_reasoning()).map(|markers| markers.close)
-    }
-
-    pub(crate) fn knows_calls(&self) -> bool {
-        self.calls.is_some()
-    }
-
-    /// The marker that comes before every call, if there is one.
-    pub(crate) fn call_opening(&self) -> Option<&'static str> {
-        self.calls.filter(|form| !form.bare).map(|markers| markers.open)
-    }
-
-    /// Takes an answer that is a JSON object as a call, whatever the model's own form.
-    pub(crate) fn expect_bare_call(&mut self) {
-        self.calls = Some(&PLAIN_JSON);
-    }
-
     /// The text of the tokens that the parser must be shown, even if they are control tokens.
     pub fn markers(&self) -> impl Iterator<Item = &'static str> {
         let reasoning = self.reasoning.into_iter().flat_map(|form| [form.open, form.close]);

@@ -74,7 +74,7 @@ pub fn check(input: &[u8]) -> bool {
             true
         }
         Err((status, reason)) => {
-            assert!(status < 500 || reason.contains("answer"), "{status}: {reason}");
+            assert!(status == 400, "{status}: {reason}");
             assert!(!reason.contains(body::SECRET), "{reason}");
             false
         }
