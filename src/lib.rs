@@ -16,6 +16,7 @@
 
 mod checkpoint;
 mod generate;
+mod heap;
 pub mod import;
 mod model;
 mod offload;

@@ -5,6 +5,8 @@ use crate::Sequence;
 
 /// Bounds the time of a look-up.
 const MOST_ENTRIES: usize = 64;
+/// An entry of fewer tokens than this is dropped, and not shortened.
+const LEAST_SHORTENED: usize = 128;
 
 /// How many tokens of `wanted` need not be read by going on from `sequence`.
 pub fn reusable(sequence: &Sequence, wanted: &[u32]) -> usize {
@@ -57,12 +59,27 @@ impl PrefixCache {
             self.entries.retain(|entry| !covers(&sequence, entry));
         }
         self.entries.push(sequence);
-        loop {
-            self.bytes = Sequence::bytes_held(&self.entries);
-            if self.bytes <= self.budget && self.entries.len() <= MOST_ENTRIES {
-                break;
-            }
+        if self.entries.len() > MOST_ENTRIES {
             self.entries.remove(0);
         }
+        self.bytes = Sequence::bytes_held(&self.entries);
+        self.shrink_to(self.budget);
+    }
+
+    /// Forgets the least recently used entries until it holds at most `bytes`, and tells whether there were any.
+    pub fn shrink_to(&mut self, bytes: usize) -> bool {
+        let was_over = self.bytes > bytes;
+        while self.bytes > bytes {
+            // The beginning of the last entry is still of use, above all to an answer that was set aside.
+            let shortened = match &mut self.entries[..] {
+                [last] => last.tokens().len() >= LEAST_SHORTENED && last.truncate(last.tokens().len() / 8 * 7),
+                _ => false,
+            };
+            if !shortened {
+                self.entries.remove(0);
+            }
+            self.bytes = Sequence::bytes_held(&self.entries);
+        }
+        was_over
     }
 }

@@ -107,4 +107,11 @@ impl<'m> Drafter<'m> {
     pub fn retire(&mut self, draft: &mut Draft) {
         self.spare = draft.sequence.take().or(self.spare.take());
     }
+
+    /// Keeps the last answer's sequence only if it takes at most `bytes`, and returns what it then takes.
+    pub fn shrink_to(&mut self, bytes: u64) -> u64 {
+        let held = |spare: &Sequence| self.model.state_bytes(spare.tokens().len());
+        self.spare.take_if(|spare| held(spare) > bytes);
+        self.spare.as_ref().map_or(0, held)
+    }
 }

@@ -1,35 +1,41 @@
-//! From logits to answers. One [`Engine`] advances any number of [`Stream`]s; a [`Session`] drives it with one.
+//! From logits to answers. One [`Scheduler`] advances any number of [`Stream`]s; a [`Session`] drives it with one.
 
+mod budget;
 mod cache;
 mod constraint;
 mod disk;
 mod draft;
-mod engine;
+mod drawers;
 mod event;
 mod generator;
+mod options;
+mod panics;
 mod prepare;
 mod reader;
 mod request;
 mod sampler;
 mod sampling;
+mod scheduler;
 mod schema;
 mod session;
 mod speculation;
 mod stream;
 mod transcript;
 
+pub(crate) use budget::{Budget, Lease, RequestLimits};
 pub(crate) use constraint::Grammars;
-pub(crate) use engine::Engine;
-pub use engine::EngineOptions;
+pub(crate) use drawers::Drawers;
 pub use event::{Event, FinishReason, Logprobs, TokenLogprob, Usage};
 pub use generator::GenerateOptions;
-pub(crate) use generator::Generator as Writer;
 pub(crate) use generator::{Generator, Piece};
+pub use options::EngineOptions;
+pub(crate) use panics::catching_panics;
 pub(crate) use prepare::{Prepared, Preparer, Refusal, Subject};
 pub(crate) use reader::EventReader;
 pub use request::{Prompt, Request, ToolChoice};
 pub use sampler::{Sampler, SamplerOptions};
 pub use sampling::Sampling;
+pub(crate) use scheduler::Scheduler;
 pub(crate) use schema::{Schema, on_grammar_stack};
 pub use session::{Answer, Session};
 pub(crate) use stream::{Stream, Work};

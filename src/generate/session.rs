@@ -4,8 +4,8 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use super::{
-    Engine, EngineOptions, Event, EventReader, FinishReason, GenerateOptions, Generator, Prepared, Preparer, Request,
-    Stream,
+    EngineOptions, Event, EventReader, FinishReason, GenerateOptions, Generator, Prepared, Preparer, Request,
+    Scheduler, Stream,
 };
 use crate::text::{ChatTemplate, Message, ToolCall};
 use crate::{Logits, Model, Result, Sequence, Step};
@@ -83,7 +83,7 @@ impl Answer {
 /// A sequence, and a cache of the earlier ones.
 pub struct Session<'m> {
     model: &'m Model,
-    engine: Engine<'m>,
+    scheduler: Scheduler<'m>,
     sequence: Sequence,
     logits: Vec<f32>,
     /// Made for the first request, since a session that is only fed tokens has no use for it.
@@ -93,16 +93,16 @@ pub struct Session<'m> {
 impl<'m> Session<'m> {
     /// An empty conversation, with the default [`EngineOptions`].
     pub fn new(model: &'m Model) -> Self {
-        Self::with_engine(model, Engine::in_memory(model, &EngineOptions::default()))
+        Self::with_scheduler(model, Scheduler::in_memory(model, &EngineOptions::default()))
     }
 
     /// An empty conversation. `draft` is a smaller model with the same vocabulary, to speculate with.
     pub fn with_options(model: &'m Model, draft: Option<&'m Model>, options: &EngineOptions) -> Result<Self> {
-        Ok(Self::with_engine(model, Engine::new(model, draft, options)?))
+        Ok(Self::with_scheduler(model, Scheduler::new(model, draft, options)?))
     }
 
-    fn with_engine(model: &'m Model, engine: Engine<'m>) -> Self {
-        Self { model, engine, sequence: model.sequence(), logits: Vec::new(), preparer: None }
+    fn with_scheduler(model: &'m Model, scheduler: Scheduler<'m>) -> Self {
+        Self { model, scheduler, sequence: model.sequence(), logits: Vec::new(), preparer: None }
     }
 
     /// Renders later requests' messages with `template`, in place of the one in the model's file.
@@ -158,14 +158,14 @@ impl<'m> Session<'m> {
         let sequence = std::mem::replace(&mut self.sequence, self.model.sequence());
         let mut stream = Stream::new(self.model, generator, sequence);
         let ending = 'answer: loop {
-            self.engine.step(&mut [&mut stream]);
-            if stream.writer.pieces.is_empty()
-                && stream.writer.ending.is_none()
+            self.scheduler.step(&mut [&mut stream]);
+            if stream.generator.pieces.is_empty()
+                && stream.generator.ending.is_none()
                 && on_event(&Event::Progress).is_break()
             {
                 break Ok(FinishReason::Cancelled);
             }
-            for piece in stream.writer.pieces.drain(..) {
+            for piece in stream.generator.pieces.drain(..) {
                 answer.ids.extend(piece.id);
                 let events = reader.read(vec![piece]);
                 events.iter().for_each(|event| answer.add(event));
@@ -173,12 +173,12 @@ impl<'m> Session<'m> {
                     break 'answer Ok(FinishReason::Cancelled);
                 }
             }
-            if let Some(ending) = stream.writer.ending.take() {
+            if let Some(ending) = stream.generator.ending.take() {
                 break ending;
             }
         };
         let (work, elapsed) = (stream.work, stream.made.elapsed());
-        self.engine.retire(&mut stream);
+        self.scheduler.retire(&mut stream);
         self.sequence = stream.sequence;
 
         let last = reader.finish(ending?, work.cached)?;

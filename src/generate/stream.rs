@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::Writer;
 use super::cache::reusable;
+use super::disk::Search;
 use super::draft::Draft;
 use super::speculation::Lookup;
-use crate::text::Tokenizer;
-use crate::{Logits, Model, Sequence, Step};
+use super::{Generator, catching_panics};
+use crate::{Error, Logits, Model, Result, Sequence, Step};
 
 /// What an answer cost.
 #[derive(Clone, Copy, Default)]
@@ -20,14 +20,36 @@ pub(crate) struct Work {
     pub prefill_time: Option<Duration>,
 }
 
+/// A stream goes through these in order, and back to the first if it is set aside.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    /// It has no memory for its sequence.
+    Waiting,
+    /// It is looking for its tokens in the caches, or waiting for another stream to read those that they share.
+    Starting,
+    Reading,
+    Writing,
+}
+
+/// How far the search of the cache's folder has come.
+pub(super) enum OnDisk {
+    NotAsked,
+    Searching(Search),
+    Searched,
+}
+
 pub(crate) struct Stream {
-    pub writer: Writer,
-    /// Between passes, it holds a beginning of the writer's tokens, and never the last of them.
+    pub generator: Generator,
+    /// Between passes, it holds a beginning of the generator's tokens, and never the last of them.
     pub sequence: Sequence,
     pub work: Work,
     pub made: Instant,
-    /// Whether the caches have been searched, so that it takes part in passes.
-    pub(super) started: bool,
+    pub(super) stage: Stage,
+    pub(super) on_disk: OnDisk,
+    /// Whether it has had to give up its sequence, and so reads some tokens twice.
+    pub(super) was_set_aside: bool,
+    /// Whether it was in a pass that failed, and so has passes to itself.
+    pub(super) suspect: bool,
     /// Whether it has begun to wait for another stream to read what they share.
     pub(super) follows: bool,
     /// Lengths at which the sequence is to be cached on the way through the prompt.
@@ -40,20 +62,25 @@ pub(crate) struct Stream {
     pub(super) before_draft: Option<Sequence>,
     pub(super) lookup: Option<Lookup>,
     pub(super) draft: Draft,
+    /// Rows of logits that another thread is to draw from.
+    pub(super) undrawn: Vec<f32>,
 }
 
 impl Stream {
     /// A stream that goes on from as much of `sequence` as its prompt begins with.
-    pub fn new(model: &Model, writer: Writer, mut sequence: Sequence) -> Self {
-        if !sequence.truncate(reusable(&sequence, &writer.prompt()[..writer.prompt().len() - 1])) {
+    pub fn new(model: &Model, generator: Generator, mut sequence: Sequence) -> Self {
+        if !sequence.truncate(reusable(&sequence, &generator.prompt()[..generator.prompt().len() - 1])) {
             sequence = model.sequence();
         }
         Self {
-            writer,
+            generator,
             sequence,
             work: Work::default(),
             made: Instant::now(),
-            started: false,
+            stage: Stage::Waiting,
+            on_disk: OnDisk::NotAsked,
+            was_set_aside: false,
+            suspect: false,
             follows: false,
             checkpoints: Vec::new(),
             feed: Vec::new(),
@@ -62,56 +89,106 @@ impl Stream {
             before_draft: None,
             lookup: None,
             draft: Draft::default(),
+            undrawn: Vec::new(),
         }
     }
 
-    /// What a cache can supply. The prompt's last token must be read for its logits.
+    pub fn has_ended(&self) -> bool {
+        self.generator.ending.is_some()
+    }
+
+    pub fn is_waiting_for_room(&self) -> bool {
+        self.is_at(Stage::Waiting)
+    }
+
+    pub(super) fn is_at(&self, stage: Stage) -> bool {
+        self.stage == stage && !self.has_ended()
+    }
+
+    /// What a cache can supply. The last token must be read for its logits.
     pub(super) fn cacheable(&self) -> &[u32] {
-        &self.writer.prompt()[..self.writer.prompt().len() - 1]
+        &self.generator.tokens()[..self.generator.tokens().len() - 1]
     }
 
     pub(super) fn position(&self) -> usize {
         self.sequence.tokens().len()
     }
 
-    pub(super) fn is_reading(&self) -> bool {
-        self.started && self.writer.ending.is_none() && self.writer.written() == 0
+    /// Goes on from `sequence`, if that saves more than the stream's own.
+    pub(super) fn adopt(&mut self, mut sequence: Sequence) {
+        let saved = reusable(&sequence, self.cacheable());
+        if saved > self.position() && sequence.truncate(saved) {
+            self.sequence = sequence;
+        }
     }
 
-    pub(super) fn is_writing(&self) -> bool {
-        self.writer.ending.is_none() && self.writer.written() > 0
+    /// Gives up its memory, and returns its sequence. Logits depend only on the tokens, so when it has read them again
+    /// the answer goes on as it would have.
+    pub(super) fn set_aside(&mut self, model: &Model) -> Sequence {
+        self.was_set_aside |= self.stage != Stage::Starting;
+        (self.stage, self.on_disk, self.follows) = (Stage::Waiting, OnDisk::NotAsked, false);
+        (self.before_draft, self.draft) = (None, Draft::default());
+        self.checkpoints.clear();
+        let sequence = std::mem::replace(&mut self.sequence, model.sequence());
+        self.plan(0);
+        sequence
+    }
+
+    /// Ends the answer with `error`. The sequence cannot be trusted, and is dropped.
+    pub(super) fn fail(&mut self, model: &Model, error: Error) {
+        drop(self.set_aside(model));
+        self.generator.ending = Some(Err(error));
     }
 
     /// How many tokens can be read before the next checkpoint or the next draw.
     pub(super) fn unread(&self) -> usize {
         let ahead = self.checkpoints.iter().copied().filter(|&checkpoint| checkpoint > self.position());
-        ahead.min().unwrap_or(self.writer.tokens().len()) - self.position()
+        ahead.min().unwrap_or(self.generator.tokens().len()) - self.position()
     }
 
     pub(super) fn plan(&mut self, count: usize) {
         self.feed.clear();
-        self.feed.extend_from_slice(&self.writer.tokens()[self.sequence.tokens().len()..][..count]);
+        self.feed.extend_from_slice(&self.generator.tokens()[self.sequence.tokens().len()..][..count]);
         self.guesses = 0;
     }
 
     /// Its step in the pass, and how many rows of logits that gives.
     pub(super) fn step(&mut self) -> (Step<'_>, usize) {
         let (logits, rows) = match self.guesses {
-            0 if self.position() + self.feed.len() < self.writer.tokens().len() => (Logits::None, 0),
+            0 if self.position() + self.feed.len() < self.generator.tokens().len() => (Logits::None, 0),
             0 => (Logits::Last, 1),
             _ => (Logits::All, self.feed.len()),
         };
         (Step::new(&mut self.sequence, &self.feed, logits), rows)
     }
 
+    pub fn has_undrawn_logits(&self) -> bool {
+        !self.undrawn.is_empty()
+    }
+
+    /// Draws from the logits that the scheduler left with it.
+    pub(super) fn take_undrawn_logits(&mut self, model: &Model) {
+        let logits = std::mem::take(&mut self.undrawn);
+        self.take_logits(model, &logits);
+    }
+
+    /// Draws from the rows that its step gave. A failure or a panic ends this answer alone.
+    pub(super) fn take_logits(&mut self, model: &Model, logits: &[f32]) {
+        if let Err(error) = catching_panics(|| self.draw(model, logits)) {
+            self.fail(model, error);
+        }
+    }
+
     /// Draws from each row for as long as the draws agree with the draft, and forgets the rest of the draft.
-    pub(super) fn take_logits(&mut self, model: &Model, tokenizer: &Tokenizer, logits: &[f32]) {
+    fn draw(&mut self, model: &Model, logits: &[f32]) -> Result<()> {
+        let tokenizer = model.tokenizer()?;
+        self.stage = Stage::Writing;
         self.work.prefill_time.get_or_insert_with(|| self.made.elapsed());
         let (draft, mut accepted) = (&self.feed[self.feed.len() - self.guesses..], 0);
         for row in logits.chunks(model.vocabulary()) {
-            let Some(id) = self.writer.write(tokenizer, row) else { break };
+            let Some(id) = self.generator.write(tokenizer, row) else { break };
             if let Some(lookup) = &mut self.lookup {
-                lookup.observe(self.writer.tokens());
+                lookup.observe(self.generator.tokens());
             }
             let Some(&guess) = draft.get(accepted) else { break };
             if self.guessed_by_model {
@@ -129,5 +206,6 @@ impl Stream {
             // The tokens that were right are read again, in the next pass.
             self.sequence = before.unwrap_or_else(|| model.sequence());
         }
+        Ok(())
     }
 }

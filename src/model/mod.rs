@@ -71,6 +71,7 @@ impl Model {
     /// Loads a GGUF file. [`import::resolve`](crate::import::resolve) finds the file for a name on the hub.
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         options.check()?;
+        crate::heap::fit_address_limit();
         let mut dispatch = Dispatch::new(options.isa, options.time_kernels, crate::os::cache_dir())?;
         let file = Gguf::open(path.as_ref())?;
         let mut network = Network::open(&file, &mut dispatch)?;

@@ -24,9 +24,13 @@ pub struct Counts {
     pub responses: BTreeMap<u16, usize>,
     pub cancelled: usize,
     pub cache_bytes: usize,
+    pub request_bytes: usize,
+    pub active: usize,
+    pub waiting: usize,
+    pub set_aside: usize,
+    pub connections: usize,
+    pub displaced: usize,
     failed: usize,
-    active: usize,
-    waiting: usize,
     prompt: usize,
     cached: usize,
     written: usize,
@@ -37,10 +41,6 @@ pub struct Counts {
 }
 
 impl Counts {
-    pub fn set_load(&mut self, active: usize, waiting: usize) {
-        (self.active, self.waiting) = (active, waiting);
-    }
-
     /// `first` is the wait for them, if they are an answer's first.
     pub fn add_tokens(&mut self, count: usize, first: Option<Duration>) {
         self.written += count;
@@ -72,15 +72,19 @@ impl Display for Counts {
         }
         for (name, value, help) in [
             ("requests_active", self.active, "Requests being answered."),
-            ("requests_waiting", self.waiting, "Requests in the queue."),
+            ("requests_waiting", self.waiting, "Requests waiting for their turn, or for memory."),
             ("requests_cancelled_total", self.cancelled, "Requests whose client left."),
             ("requests_failed_total", self.failed, "Answers that ended in an error."),
+            ("requests_set_aside_total", self.set_aside, "Times that an answer gave its memory to older ones."),
+            ("connections", self.connections, "Open connections."),
+            ("connections_displaced_total", self.displaced, "Idle connections closed to make room for others."),
             ("prompt_tokens_total", self.prompt, "Tokens in the prompts of requests that have ended."),
             ("cached_tokens_total", self.cached, "Those that did not have to be read."),
             ("completion_tokens_total", self.written, "Tokens written."),
             ("drafted_tokens_total", self.drafted, "Tokens guessed ahead."),
             ("accepted_tokens_total", self.accepted, "Guesses that were right."),
             ("cache_bytes", self.cache_bytes, "Memory held by the prompt cache."),
+            ("request_bytes", self.request_bytes, "Memory lent to bodies, their preparation and unsent replies."),
         ] {
             describe(out, name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;
             writeln!(out, "widelane_{name} {value}")?;

@@ -72,7 +72,8 @@ pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<It
 
 pub fn start_log(verbose: bool) {
     let level = if verbose { Level::DEBUG } else { Level::INFO };
-    let log = tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).log_internal_errors(false);
+    let log =
+        tracing_subscriber::fmt().with_max_level(level).with_writer(|| crate::serve::Log).log_internal_errors(false);
     log.event_format(Plain).init();
 }
 

@@ -1,11 +1,14 @@
 //! `widelane serve`
 
+mod log;
+
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use widelane::server::{self, ServerOptions};
+use widelane::server::{Server, ServerOptions};
 
+pub use self::log::Log;
 use crate::engine_flags::EngineFlags;
 use crate::model_flags::{ModelFlags, at_least_one};
 use crate::output::{Failure, Outcome};
@@ -21,6 +24,9 @@ pub struct Args {
     /// The bearer token that every request but /health must have
     #[arg(long, env = "WIDELANE_API_KEY", hide_env_values = true, value_parser = api_key)]
     api_key: Option<String>,
+    /// Let this site's pages, such as https://example.com, call the server, as localhost's can; * is any. May be repeated
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    allow_origin: Vec<String>,
     /// The model's name in replies [default: that of its file]
     #[arg(long)]
     name: Option<String>,
@@ -36,6 +42,9 @@ pub struct Args {
     /// How long a stream may be silent before a comment is sent
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     keep_alive: Duration,
+    /// How long a client may neither send nor read before its connection is closed
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
+    idle_timeout: Duration,
     /// How long answers may go on after SIGTERM or Ctrl-C
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
     grace: Duration,
@@ -59,7 +68,8 @@ pub fn main(args: Args) -> Outcome {
     let mut options = ServerOptions::default();
     (options.name, options.api_key, options.engine) = (args.name, args.api_key, args.engine.options()?);
     (options.parallel, options.queue, options.body_bytes) = (args.parallel, args.queue, args.max_body);
-    (options.keep_alive, options.grace) = (args.keep_alive, args.grace);
+    (options.keep_alive, options.idle_timeout, options.grace) = (args.keep_alive, args.idle_timeout, args.grace);
+    (options.allowed_origins, options.stop_on_signals) = (args.allow_origin, true);
     // A port that is taken is found now, not after a download.
     let listener = TcpListener::bind((args.host.as_str(), args.port)).map_err(|error| {
         Failure::Error(format!(
@@ -69,5 +79,6 @@ pub fn main(args: Args) -> Outcome {
     })?;
     let model = args.model.load()?;
     let draft = args.engine.load_draft(&model)?;
-    Ok(server::serve(Arc::new(model), draft.as_ref(), listener, &options)?)
+    let _log = log::Queue::start().map_err(|error| Failure::Error(format!("cannot start the log: {error}")))?;
+    Ok(Server::start(Arc::new(model), draft.map(Arc::new), listener, &options)?.wait()?)
 }

@@ -1,61 +1,124 @@
 //! The KV cache: pages of 64 positions, taken as it fills and shared between clones until one writes.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use memmap2::{MmapOptions, MmapRaw};
+
 use super::mask::Mask;
 use crate::memory::buffer::{Arena, SharedPtr};
-use widelane_base::Result;
+use widelane_base::{Error, Result};
 use widelane_kernels::layout::{HeadLayout, KV_BLOCK};
 
-/// Hands out pages from huge-page slabs, and takes them back for reuse.
-#[derive(Default)]
-pub struct PagePool(Mutex<Slabs>);
+/// A slab counts in full against a limit on address space, so it is small.
+const LEAST_SLAB_BYTES: usize = 4 * Arena::HUGE_PAGE;
+/// With this many pages in a slab, little of it is left over after the last.
+const LEAST_PAGES_IN_A_SLAB: usize = 16;
+/// How many empty slabs are kept, so that short sequences can come and go without new mappings.
+const SPARE_SLABS: usize = 2;
 
+/// Hands out pages from huge-page slabs, and gives a slab back to the system once it is empty.
+///
+/// A page names its slab by its index here, so a slab that is given back leaves a gap.
 #[derive(Default)]
-struct Slabs {
-    slabs: Vec<Arena>,
-    /// Bytes of the last slab that have been handed out.
-    used: usize,
-    free_by_size: HashMap<usize, Vec<SharedPtr<u8>>>,
+pub struct PagePool(Mutex<Vec<Option<Slab>>>);
+
+/// One mapping, cut into pages of one size.
+struct Slab {
+    map: MmapRaw,
+    page_bytes: usize,
+    /// How many pages have ever been handed out. Those after them are still zeros.
+    touched: usize,
+    returned: Vec<SharedPtr<u8>>,
+}
+
+impl Slab {
+    fn new(page_bytes: usize) -> Result<Self> {
+        // Linux aligns a mapping of whole huge pages, or else joins it to the one before, so it needs no padding.
+        let len = (page_bytes * LEAST_PAGES_IN_A_SLAB).max(LEAST_SLAB_BYTES).next_multiple_of(Arena::HUGE_PAGE);
+        let map = MmapRaw::from(MmapOptions::new().len(len).map_anon().map_err(|source| Error::Io {
+            context: format!("cannot reserve {} MB of memory", len.div_ceil(1_000_000)),
+            source,
+        })?);
+        widelane_base::os::prefer_huge_pages(&map);
+        Ok(Self { map, page_bytes, touched: 0, returned: Vec::new() })
+    }
+
+    fn has_page_of(&self, bytes: usize) -> bool {
+        self.page_bytes == bytes && (!self.returned.is_empty() || (self.touched + 1) * bytes <= self.map.len())
+    }
+
+    fn is_empty(&self) -> bool {
+        self.returned.len() == self.touched
+    }
+
+    /// A page's start, and whether it has been used before. [`has_page_of`](Self::has_page_of) must hold.
+    fn take_page(&mut self) -> (SharedPtr<u8>, bool) {
+        if let Some(start) = self.returned.pop() {
+            return (start, true);
+        }
+        let offset = self.touched * self.page_bytes;
+        self.touched += 1;
+        (SharedPtr::new(self.map.as_mut_ptr().wrapping_add(offset)), false)
+    }
 }
 
 impl PagePool {
-    /// Untouched memory costs nothing, so a slab is large enough to make new mappings rare.
-    const SLAB_BYTES: usize = 32 * Arena::HUGE_PAGE;
-
-    fn lock(&self) -> MutexGuard<'_, Slabs> {
+    fn lock(&self) -> MutexGuard<'_, Vec<Option<Slab>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn zeroed_page(self: &Arc<Self>, len: usize) -> Result<Page> {
         let mut slabs = self.lock();
-        if let Some(start) = slabs.free_by_size.get_mut(&len).and_then(Vec::pop) {
-            let mut page = Page { start, len, pool: Arc::clone(self) };
+        // Taking from the first slab that has room lets the later ones become empty.
+        let slab = match slabs.iter().position(|slab| slab.as_ref().is_some_and(|slab| slab.has_page_of(len))) {
+            Some(index) => index,
+            None => add_slab(&mut slabs, len)?,
+        };
+        let (start, used_before) = slabs[slab].as_mut().expect("the slab was just found or added").take_page();
+        drop(slabs);
+        let mut page = Page { start, len, slab, pool: Arc::clone(self) };
+        if used_before {
             page.bytes_mut().fill(0);
-            return Ok(page);
         }
-        if slabs.slabs.last().is_none_or(|slab| slabs.used + len > slab.len()) {
-            slabs.slabs.push(Arena::new(len.max(Self::SLAB_BYTES))?);
-            slabs.used = 0;
-        }
-        let start = SharedPtr::new(slabs.slabs[slabs.slabs.len() - 1].start().wrapping_add(slabs.used));
-        slabs.used += len;
-        Ok(Page { start, len, pool: Arc::clone(self) })
+        Ok(page)
     }
+
+    fn take_back(&self, page: &Page) {
+        let mut slabs = self.lock();
+        let slab = slabs[page.slab].as_mut().expect("a slab stays until its pages are back");
+        slab.returned.push(page.start);
+        if slab.is_empty() {
+            release_empty_slabs(&mut slabs, SPARE_SLABS);
+        }
+    }
+}
+
+/// Maps a slab in place of any that are empty, which are cut for another size, and returns its index.
+fn add_slab(slabs: &mut Vec<Option<Slab>>, page_bytes: usize) -> Result<usize> {
+    release_empty_slabs(slabs, 0);
+    let index = slabs.iter().position(Option::is_none).unwrap_or(slabs.len());
+    slabs.resize_with(slabs.len().max(index + 1), || None);
+    slabs[index] = Some(Slab::new(page_bytes)?);
+    Ok(index)
+}
+
+fn release_empty_slabs(slabs: &mut [Option<Slab>], kept: usize) {
+    slabs.iter_mut().filter(|slab| slab.as_ref().is_some_and(Slab::is_empty)).skip(kept).for_each(|slab| *slab = None);
 }
 
 /// One block of every KV head of one layer.
 struct Page {
     start: SharedPtr<u8>,
     len: usize,
+    slab: usize,
     pool: Arc<PagePool>,
 }
 
 impl Page {
     fn bytes(&self) -> &[u8] {
-        // SAFETY: the pool gave this range to this page alone, and lives as long as the page.
+        // SAFETY: the pool gave this range to this page alone, and keeps the slab until the page is back.
         unsafe { std::slice::from_raw_parts(self.start.at(0), self.len) }
     }
 
@@ -67,7 +130,7 @@ impl Page {
 
 impl Drop for Page {
     fn drop(&mut self) {
-        self.pool.lock().free_by_size.entry(self.len).or_default().push(self.start);
+        self.pool.take_back(self);
     }
 }
 
@@ -169,5 +232,35 @@ impl KvCache {
         // SAFETY: within the page by the assertion, and exclusive by the caller's promise.
         let block = unsafe { page.start.slice(head * layout.bytes(), layout.bytes()) };
         layout.store(block, position % KV_BLOCK, key, value);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_are_zeroed_and_distinct_and_empty_slabs_go_back() {
+        const BYTES: usize = 192 << 10;
+        let pool = Arc::<PagePool>::default();
+        let slabs = || pool.lock().iter().flatten().count();
+        let filled = |mark: u8| {
+            let mut page = pool.zeroed_page(BYTES).unwrap();
+            assert!(page.bytes() == [0; BYTES]);
+            page.bytes_mut().fill(mark);
+            (mark, page)
+        };
+        let mut pages: Vec<_> = (1..=200).map(filled).collect();
+        assert_eq!(slabs(), 5);
+        pages.retain(|(mark, _)| mark % 2 == 0);
+        pages.extend((201..=255).map(filled));
+        assert_eq!(slabs(), 5);
+        assert!(pages.iter().all(|(mark, page)| page.bytes() == [*mark; BYTES]));
+
+        pages.truncate(1);
+        assert_eq!(slabs(), 1 + SPARE_SLABS);
+        let _of_another_size = pool.zeroed_page(BYTES / 3).unwrap();
+        assert_eq!(slabs(), 2);
+        assert!(pages[0].1.bytes() == [2; BYTES]);
     }
 }

@@ -1,0 +1,146 @@
+//! Receiving a request's body within the limits of time and memory, and sizing up the work that it will take.
+
+use std::time::Duration;
+
+use axum::body::{BodyDataStream, Bytes, HttpBody};
+use axum::http::StatusCode;
+use futures_util::StreamExt;
+use tokio::time::{Instant, timeout};
+
+use super::error::{ApiError, ApiResult};
+use super::service::Service;
+use super::stopping::Phase;
+use crate::generate::Lease;
+
+/// This much is read before any room is asked for, so that a client must really send to hold some.
+const FIRST_BYTES: usize = 16 << 10;
+/// The longest that a body may take to come, and the longest that it may wait for room.
+const BODY_TIME: Duration = Duration::from_secs(60);
+/// The longest silence from an upload that others are waiting for.
+const SHORT_SILENCE: Duration = Duration::from_secs(3);
+/// For each byte: the parsed text, and its copies while a template renders it.
+const COPIES_OF_TEXT: u64 = 8;
+/// For each byte of a word while it is merged into tokens.
+const MERGING_BYTES: u64 = 24;
+/// For each JSON value, as a tree and in its copies.
+const VALUE_BYTES: u64 = 300;
+/// What any request holds: its sampler, its parser, and a grammar of an ordinary size.
+const REQUEST_BYTES: u64 = 128 << 10;
+/// For each token of a prompt, as the list of them grows.
+const TOKEN_BYTES: u64 = 8;
+
+pub struct Body {
+    pub bytes: Vec<u8>,
+    pub size: Size,
+    lease: Option<Lease>,
+}
+
+impl Body {
+    pub async fn receive(service: &Service, source: axum::body::Body) -> ApiResult<Self> {
+        let limit = service.options.body_bytes;
+        let declared = source.size_hint().exact().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
+        let most = limit.min((service.budget.bodies.largest() as usize).max(FIRST_BYTES));
+        let check = |bytes: usize| match bytes {
+            _ if bytes > limit => Err(over_the_limit(limit)),
+            _ if bytes > most => Err(too_large_for_memory()),
+            _ => Ok(()),
+        };
+        check(declared.unwrap_or(0))?;
+        let mut upload = Upload { service, chunks: source.into_data_stream(), deadline: Instant::now() + BODY_TIME };
+        let mut body = Self { bytes: Vec::new(), size: Size::default(), lease: None };
+        while let Some(chunk) = upload.next_chunk(body.lease.as_ref()).await? {
+            let received = body.bytes.len() + chunk.len();
+            check(received)?;
+            if received > FIRST_BYTES && body.lease.is_none() {
+                body.lease = Some(upload.wait_for_room(declared.unwrap_or(most)).await?);
+                body.bytes.reserve_exact(declared.unwrap_or(most) - body.bytes.len());
+            }
+            body.size.count(&chunk);
+            body.bytes.extend_from_slice(&chunk);
+        }
+        Ok(body)
+    }
+}
+
+struct Upload<'a> {
+    service: &'a Service,
+    chunks: BodyDataStream,
+    deadline: Instant,
+}
+
+impl Upload<'_> {
+    async fn next_chunk(&mut self, lease: Option<&Lease>) -> ApiResult<Option<Bytes>> {
+        let (silent_since, patience) = (Instant::now(), self.service.options.idle_timeout);
+        while Instant::now() < self.deadline {
+            if let Ok(chunk) = timeout(SHORT_SILENCE.min(patience), self.chunks.next()).await {
+                let broken = |_| ApiError::new(StatusCode::BAD_REQUEST, "the body was cut short, or is malformed");
+                return chunk.transpose().map_err(|error| broken(error).with_reason("the body was cut short"));
+            }
+            let in_the_way = lease.is_some_and(Lease::is_wanted) || self.service.switch.has_reached(Phase::Stopping);
+            if in_the_way || silent_since.elapsed() >= patience {
+                break;
+            }
+        }
+        let late = "the body did not come in time";
+        Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, late).with_reason(late))
+    }
+
+    /// Meanwhile nothing is read, so the rest of the body stays with the client.
+    async fn wait_for_room(&mut self, bytes: usize) -> ApiResult<Lease> {
+        let lease = timeout(BODY_TIME, self.service.budget.bodies.borrow(bytes as u64)).await.map_err(|_| {
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, "too many large requests are arriving; try again soon")
+                .with_code("rate_limit_exceeded")
+                .with_reason("there was no room for the body")
+        })?;
+        self.deadline = Instant::now() + BODY_TIME;
+        lease.ok_or_else(too_large_for_memory)
+    }
+}
+
+fn over_the_limit(limit: usize) -> ApiError {
+    let message = format!("the body is over {limit} bytes; shorten it or raise --max-body");
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_reason("the body is over --max-body")
+}
+
+pub fn too_large_for_memory() -> ApiError {
+    let message = "the request is too large for the server's memory; shorten it, or give the server more";
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_reason("the request is too large for the memory")
+}
+
+/// What a body holds, counted as it arrives. It need not be valid JSON.
+#[derive(Clone, Copy, Default)]
+pub struct Size {
+    bytes: u64,
+    /// An upper bound, but for the outermost: each other value follows a bracket, a comma or a colon.
+    values: u64,
+    in_string: bool,
+    escaped: bool,
+}
+
+impl Size {
+    fn count(&mut self, chunk: &[u8]) {
+        self.bytes += chunk.len() as u64;
+        for byte in chunk {
+            match byte {
+                _ if self.escaped => self.escaped = false,
+                b'"' => self.in_string = !self.in_string,
+                b'\\' => self.escaped = self.in_string,
+                b'[' | b'{' | b',' | b':' if !self.in_string => self.values += 1,
+                _ => {}
+            }
+        }
+    }
+
+    /// The most memory that parsing, rendering and tokenizing take. No word of over `longest_prompt` bytes is merged.
+    pub fn while_prepared(&self, longest_prompt: u64) -> u64 {
+        let text = self.bytes * COPIES_OF_TEXT + self.bytes.min(longest_prompt) * MERGING_BYTES;
+        REQUEST_BYTES + text + self.values * VALUE_BYTES
+    }
+
+    /// What the request keeps until it is answered: its tokens, and its tools and schemas.
+    pub fn once_prepared(&self, prompt_tokens: usize) -> u64 {
+        // A prompt that was given as ids accounts for as many values.
+        let other_values = self.values.saturating_sub(prompt_tokens as u64);
+        REQUEST_BYTES + self.bytes + prompt_tokens as u64 * TOKEN_BYTES + other_values * VALUE_BYTES
+    }
+}
