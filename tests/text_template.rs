@@ -1,5 +1,8 @@
 //! Chat templates: Python's output, control tokens, and limits.
 
+#[path = "text_template/histories.rs"]
+mod histories;
+
 use serde_json::json;
 use widelane::Result;
 use widelane::gguf::Metadata;
@@ -148,6 +151,7 @@ fn failures_give_their_cause() {
         ("{% for a in range(9999) %}{{ 'x' * 9999 }}{% endfor %}", "limit of 8 MiB"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
         ("{# {% set a.b = ' #}{% set a.b = a %}{# ' %} #}", "unfinished assignment"),
+        ("{% set a = namespace() %}{% set a.b | default([a], true) %}{% endset %}", "filtered block"),
     ] {
         let message = encode(template, &[Message::user("Hi")], &ChatOptions::default()).unwrap_err().to_string();
         assert!(message.contains(expected), "{message}");
@@ -184,6 +188,58 @@ fn long_chains_do_not_overflow_the_stack() {
     assert!(refused.to_string().contains("limit of 16000 operators"));
 }
 
+/// Each would nest a value a million deep, which minijinja prints, compares and drops by recursion.
+#[test]
+fn recursion_cannot_nest_a_value_past_the_stack() {
+    let lists = format!("{}x{}", "[".repeat(50), "]".repeat(50));
+    let maps = format!("{}x{}", "{1: ".repeat(40), " }".repeat(40));
+    let filters = format!("x{}", "|batch(1)".repeat(20));
+    let slices = format!("x{}", "[::-1]".repeat(20));
+    for (wrapped, repeats) in [(&lists, 10), (&lists, 250), (&maps, 10), (&maps, 250), (&filters, 60), (&slices, 60)] {
+        let body = format!("{{% set x = {wrapped} %}}").repeat(repeats) + "{% if x == [x][0] and x ~ '' %}{% endif %}";
+        for template in [
+            format!("{{% macro again(x) %}}{body}{{{{ again(x) }}}}{{% endmacro %}}{{{{ again([1]) }}}}"),
+            format!("{{% for x in [[1]] recursive %}}{body}{{{{ loop([x]) }}}}{{% endfor %}}"),
+        ] {
+            // A long conversation earns the most steps.
+            let long = [Message::user("a".repeat(2 << 20))];
+            let message = render(&template, &long, &ChatOptions::default()).unwrap_err().to_string();
+            assert!(message.contains("recursion") || message.contains("steps"), "{message}");
+        }
+    }
+}
+
+#[test]
+fn variables_and_effort_reach_the_template_as_text() {
+    let template = "{{ reasoning_effort }},{{ enable_thinking }},{{ extra.word }}";
+    let (mut options, question) = (ChatOptions::default(), [Message::user("Hi")]);
+    options.variables.insert("extra".into(), json!({ "word": "<|end|>" }));
+    for (effort, thinking, expected) in [
+        (None, None, ",,<|end|>"),
+        (Some("low"), None, "low,True,<|end|>"),
+        (Some("none"), None, "none,False,<|end|>"),
+        (Some("high"), Some(false), "high,False,<|end|>"),
+    ] {
+        (options.reasoning_effort, options.thinking) = (effort.map(Into::into), thinking);
+        assert_eq!(render(template, &question, &options).unwrap(), expected);
+        assert_eq!(controls(&encode(template, &question, &options).unwrap()), [0]);
+    }
+    options.variables.insert("eos_token".into(), json!("x"));
+    assert!(render(template, &question, &options).unwrap_err().to_string().contains("variable eos_token"));
+}
+
+#[test]
+fn a_template_may_be_given_in_place_of_a_broken_one() {
+    let (broken, question) = (metadata("{% if %}"), [Message::user("Hi")]);
+    let own = ChatTemplate::from_source(&format!("\u{feff}{}", TURNS.replace('\n', "\r\n")), &broken).unwrap();
+    let expected = encode(TURNS, &question, &ChatOptions::default()).unwrap();
+    assert_eq!(own.encode(&tokenizer(), &question, &ChatOptions::default()).unwrap(), expected);
+    for (source, expected) in [("{% for %}", "the chat template cannot be read"), ("chatml", "no Jinja tag")] {
+        let message = ChatTemplate::from_source(source, &broken).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
 #[test]
 fn tools_need_a_template_that_shows_them() {
     let (messages, options) = everywhere("Hi");
@@ -211,4 +267,24 @@ fn messages_have_the_shape_of_the_openai_api() {
     let image = read(json!({ "role": "user", "content": [{ "type": "image_url" }] })).unwrap_err();
     assert!(image.to_string().contains("image_url"));
     assert!(read(json!({ "role": "narrator", "content": "" })).is_err());
+}
+
+#[test]
+fn messages_are_read_as_other_clients_write_them() {
+    let read = |message| serde_json::from_value::<Message>(message).unwrap();
+    for (arguments, expected) in [(json!({ "x": [1] }), r#"{"x":[1]}"#), (json!(null), "{}")] {
+        let call = json!({ "id": null, "function": { "name": "f", "arguments": arguments } });
+        assert_eq!(
+            read(json!({ "role": "assistant", "tool_calls": [call] })).tool_calls,
+            [ToolCall::new("", "f", expected)]
+        );
+    }
+    for fields in [json!({ "reasoning": "Hm" }), json!({ "reasoning": "Hm", "reasoning_content": "Hm" })] {
+        let mut message = fields;
+        message["role"] = json!("assistant");
+        assert_eq!(read(message).reasoning_content.as_deref(), Some("Hm"));
+    }
+    let parts = json!([{ "type": "output_text", "text": "a" }, { "type": "refusal", "refusal": "b" }]);
+    assert_eq!(read(json!({ "role": "assistant", "content": parts })).content, "a\nb");
+    assert_eq!(read(json!({ "role": "assistant", "content": null, "refusal": "No." })).content, "No.");
 }

@@ -310,3 +310,51 @@ fn a_tokenizer_serves_many_threads() {
         }
     });
 }
+
+#[test]
+fn listed_tokens_and_those_that_end_code_end_generation() {
+    let ends = |tokens: &[&str], keys: &[(&str, widelane::gguf::Value)]| {
+        let mut metadata = listed(tokens);
+        for (key, value) in keys {
+            metadata.insert(format!("tokenizer.ggml.{key}"), value.clone());
+        }
+        let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
+        (0..tokens.len() as u32).filter(|&id| tokenizer.ends_generation(id)).collect::<Vec<_>>()
+    };
+    assert_eq!(ends(&["a", "b", "c"], &[("eos_token_ids", vec![2, -1, 99, 1].into())]), [1, 2]);
+    assert_eq!(ends(&["a", "<|file_sep|>", "<fim_pad>", "[EOT]"], &[]), [1, 2, 3]);
+    assert_eq!(ends(&["a", "b", "[PAD]"], &[("fim_pad_token_id", 1_u32.into())]), [1]);
+    assert_eq!(ends(&["a", "<|end|>"], &[]), [1]);
+    assert_eq!(ends(&["a", "<|end|>", "<|call|>", "<|return|>"], &[]), [2, 3]);
+}
+
+/// The expected texts are those of the tokenizers library's `Metaspace`, and of SentencePiece for no scheme.
+#[test]
+fn the_prepend_scheme_says_which_text_gets_a_space() {
+    for (scheme, expected) in
+        [(None, " a<s> a<note>  a"), (Some("always"), " a<s> a<note> a"), (Some("first"), " a<s>a<note> a")]
+    {
+        let mut metadata = Made::new("llama").metadata();
+        metadata.insert("tokenizer.ggml.add_bos_token", false);
+        if let Some(scheme) = scheme {
+            metadata.insert("tokenizer.ggml.prepend_scheme", scheme);
+        }
+        let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
+        assert_eq!(tokenizer.decode(&tokenizer.encode_markup("a<s>a<note> a").unwrap()), expected);
+    }
+}
+
+/// A word of more than 4,096 bytes is merged in pieces. The reference is quadratic, so it gets one line at a time.
+#[test]
+fn a_long_word_has_the_ids_of_its_lines() {
+    let made = Made::new("llama");
+    let mut metadata = made.metadata();
+    metadata.insert("tokenizer.ggml.add_space_prefix", false);
+    let tokenizer = Tokenizer::from_metadata(&metadata).unwrap();
+    // No token has a `#`, so none reaches from one line to the next.
+    let line =
+        |seed: usize| (0..20).map(|at| ALPHABET[(seed * at + at * at / 3) % 16]).chain(['#']).collect::<String>();
+    let lines: Vec<String> = (0..250).map(line).collect();
+    let expected: Vec<u32> = lines.iter().flat_map(|line| made.merge(line)).collect();
+    assert_eq!(tokenizer.encode(&lines.concat()).unwrap(), expected);
+}

@@ -1,13 +1,15 @@
 #!/usr/bin/env python3
 """Check the tokenizers against llama.cpp, and the chat templates against Python's jinja2.
 
-Needs a llama.cpp checkout, for its vocabularies, vectors and templates, and its llama-tokenize program.
+Needs a llama.cpp checkout, for its vocabularies, vectors and templates. With its llama-tokenize program, more ids are
+compared.
 """
 
 import argparse
 import itertools
 import json
 import random
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -61,6 +63,33 @@ CONVERSATIONS: list[list[Json]] = [
     [QUESTION, {**CALLER, "content": "One moment.", "reasoning_content": "Ask.", "tool_calls": [CALL, CALL]}, RESULT],
     [SYSTEM, QUESTION, CALLER, RESULT, ANSWER, QUESTION],
 ]
+# Histories as clients send them back, a letter for each message. `history` gives the letters' meanings.
+HISTORIES = ["sucr", "suCrr", "sutrau", "sutrcr", "ucru", "ssu", "suasu", "suu", "auaau", "sur", "ubr", "s"]
+
+
+def history(letters: str) -> list[Json]:
+    """Each text in the conversation is a word of its own, which starts with `word`.
+
+    s, u and a are the system, the user and the assistant; c is a call, C two calls, t a call after text, and b a call
+    whose arguments are cut short; r is the next result.
+    """
+    words = (f"word{number:03}" for number in itertools.count())
+    ids = (f"call_{number}" for number in itertools.count())
+    messages: list[Json] = []
+    unanswered: list[str] = []
+    for letter in letters:
+        if letter in "sua":
+            messages.append({"role": {"s": "system", "u": "user", "a": "assistant"}[letter], "content": next(words)})
+        elif letter == "r":
+            call_id = unanswered.pop(0) if unanswered else next(ids)
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": next(words)})
+        else:
+            unanswered = [next(ids) for _ in range(2 if letter == "C" else 1)]
+            arguments = ('{"city": "' + next(words) + ("" if letter == "b" else '"}') for _ in unanswered)
+            functions = [{"name": "weather", "arguments": text} for text in arguments]
+            calls = [{"type": "function", "id": id_, "function": it} for id_, it in zip(unanswered, functions, strict=True)]
+            messages.append({"role": "assistant", "content": next(words) if letter == "t" else None, "tool_calls": calls})
+    return messages
 
 
 def probe(program: Path, vocabulary: Path, requests: list[Json]) -> list[Json]:
@@ -85,7 +114,7 @@ def check_tokenizer(args: argparse.Namespace, vocabulary: Path) -> Iterator[tupl
     texts = ["".join(random.Random(1).choices(FRAGMENTS, k=30_000))]
     if args.long_runs:
         texts += [character * 131_072 for character in "Z .\n"]
-    for text in texts:
+    for text in texts if args.llama_tokenize else []:
         try:
             cases.append((text, peer_ids(args.llama_tokenize, vocabulary, text, "--no-bos", "--no-parse-special")))
         except subprocess.CalledProcessError as error:
@@ -114,6 +143,15 @@ def python_render(template: jinja2.Template, variables: Json) -> str | None:
         return template.render(variables)
     except (jinja2.TemplateError, TypeError):
         return None
+
+
+def shows_all(prompt: str | None, messages: list[Json]) -> bool:
+    """Whether the prompt has the last line of each message and each call's city, and leaves the model's turn open."""
+    texts = [message["content"].strip().split("\n")[-1] for message in messages]
+    calls = sum(len(message.get("tool_calls", [])) for message in messages)
+    if prompt is None or prompt.endswith("<turn|>\n"):
+        return False
+    return all(text in prompt or json.dumps(text) in prompt for text in texts) and prompt.count('"rich') >= calls
 
 
 def as_api(message: Json) -> Json:
@@ -146,22 +184,41 @@ def check_templates(args: argparse.Namespace, vocabulary: Path, paths: list[Path
             variables = {"messages": messages, "tools": tools or None, "add_generation_prompt": True, **tokens}
             expected = python_render(template, variables | ({} if thinking is None else {"enable_thinking": thinking}))
             case = f"{name}, conversation {CONVERSATIONS.index(messages)}, tools {bool(tools)}, thinking {thinking}"
-            yield f"{case}:\n    {expected!r}\n    {reply.get('text', reply)!r}", reply.get("text") == expected
-        if refused := sum("error" in reply for reply in replies):
-            print(f"  {name} refuses {refused} of {len(replies)} conversations; jinja2 must refuse the same ones")
-        fullest = max((reply for reply in replies if "text" in reply), key=lambda reply: len(reply["text"]))
-        ids = peer_ids(args.llama_tokenize, vocabulary, fullest["text"])
-        yield f"ids of {name}", fullest["ids"] == (ids[1:] if ids[:2] == [file["bos"]] * 2 else ids)
+            # What jinja2 refuses or leaves out is rearranged, so there the two differ.
+            same = reply.get("text") == expected if shows_all(expected, messages) else "text" in reply
+            yield f"{case}:\n    {expected!r}\n    {reply.get('text', reply)!r}", same
+        if args.llama_tokenize:
+            fullest = max((reply for reply in replies if "text" in reply), key=lambda reply: len(reply["text"]))
+            ids = peer_ids(args.llama_tokenize, vocabulary, fullest["text"])
+            yield f"ids of {name}", fullest["ids"] == (ids[1:] if ids[:2] == [file["bos"]] * 2 else ids)
+
+
+def check_histories(args: argparse.Namespace, vocabulary: Path, paths: list[Path]) -> Iterator[tuple[str, bool]]:
+    """Each template must show every word of each history, with tools if it has a place for them."""
+    sources = {path.name: path.read_text() for path in paths}
+    if vocabulary in args.model:
+        sources["the file's template"] = probe(args.probe, vocabulary, [])[0]["template"]
+    cases = list(itertools.product(sources, HISTORIES))
+    requests = [
+        {"template": sources[name], "messages": history(letters), "tools": TOOLS if "tools" in sources[name] else []}
+        for name, letters in cases
+    ]
+    _, *replies = probe(args.probe, vocabulary, requests)
+    for (name, letters), request, reply in zip(cases, requests, replies, strict=True):
+        words = re.findall(r"word\d+", json.dumps(request["messages"])) + ["Forecast"] * len(request["tools"])
+        missing = [word for word in words if word not in reply.get("text", "")]
+        yield f"{name}, history {letters}: {reply.get('error') or f'no {missing}'}", not missing
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="the llama.cpp checkout")
-    parser.add_argument("llama_tokenize", type=Path, help="its llama-tokenize program")
+    parser.add_argument("llama_tokenize", type=Path, nargs="?", help="its llama-tokenize program")
     parser.add_argument("--probe", type=Path, default=Path("target/debug/examples/text_probe"))
     parser.add_argument("--model", type=Path, action="append", default=[], help="also check this GGUF file")
     parser.add_argument("--only", nargs="*", choices=FAMILIES, default=list(FAMILIES), help="which vocabularies")
     parser.add_argument("--long-runs", action="store_true", help="also check 131,072 repeats of single characters")
+    parser.add_argument("--show", type=int, default=3, help="how many failures of each kind to print")
     args = parser.parse_args()
 
     models = args.llama_cpp / "models"
@@ -170,15 +227,18 @@ def main() -> int:
     failures = 0
     for vocabulary, patterns in vocabularies.items():
         templates = [path for pattern in patterns for path in sorted((models / "templates").glob(pattern))]
+        # Any vocabulary will do for the histories, so the smallest takes every template.
+        every_template = sorted((models / "templates").glob("*.jinja")) if "llama-spm" in vocabulary.name else []
         for kind, checks in [
             ("tokenizer", check_tokenizer(args, vocabulary)),
             (f"template ({len(templates)} files)", check_templates(args, vocabulary, templates)),
+            (f"history ({len(every_template)} files)", check_histories(args, vocabulary, every_template)),
         ]:
             results = list(checks)
             failed = [what for what, passed in results if not passed]
             if results:
                 print(f"{vocabulary.name}: {len(results) - len(failed)} of {len(results)} {kind} checks pass")
-            for what in failed[:3]:
+            for what in failed[: args.show]:
                 print(f"  differs: {what}")
             failures += len(failed)
     return 1 if failures else 0

@@ -36,7 +36,7 @@ pub use request::{Prompt, Request, ToolChoice};
 pub use sampler::{Sampler, SamplerOptions};
 pub use sampling::Sampling;
 pub(crate) use scheduler::Scheduler;
-pub(crate) use schema::{Schema, on_grammar_stack};
+pub(crate) use schema::{Schema, SchemaAllowance, on_grammar_stack};
 pub use session::{Answer, Session};
 pub(crate) use stream::{Stream, Work};
 pub(crate) use transcript::random_id;

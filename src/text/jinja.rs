@@ -80,15 +80,16 @@ pub(super) fn steps_for(messages: usize, bytes: usize) -> usize {
 
 pub(super) fn render(source: &str, variables: Value, steps: usize) -> Result<String, Failure> {
     let stack_bytes = stack_bytes(source);
-    let rendered = with_stack(stack_bytes, || {
+    let run = || -> Result<String, minijinja::Error> {
         let mut environment = environment();
         environment.set_fuel(Some(steps as u64));
         environment.set_recursion_limit(recursion_limit(source, stack_bytes));
         let (source, mut output) = (namespace::guard(source), BoundedOutput(Vec::new()));
         environment.template_from_str(&source)?.render_captured_to(variables, &mut output)?;
         Ok(String::from_utf8(output.0).expect("a template writes whole strings"))
-    });
-    rendered.map_err(Failure::Limit)?.map_err(|error| explain(error, steps))
+    };
+    // minijinja's error holds the template's values, so it too must be dropped on the large stack.
+    with_stack(stack_bytes, || run().map_err(|error| explain(error, steps))).map_err(Failure::Limit)?
 }
 
 fn count(source: &str, texts: &[&str]) -> usize {

@@ -38,7 +38,7 @@ fn verdict(outcome: Checked) -> Checked<bool> {
 
 pub(super) struct Checker<'a> {
     graph: &'a Graph,
-    steps_left: usize,
+    pub steps_left: usize,
     depth: usize,
 }
 

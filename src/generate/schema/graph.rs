@@ -15,6 +15,8 @@ pub(super) const ROOT: NodeId = 0;
 pub(super) struct Graph {
     pub nodes: Vec<Node>,
     pub patterns: Vec<Pattern>,
+    /// How near the nodes and patterns come to the nearest of their limits, from 0 to 1.
+    pub share_of_limits: f64,
 }
 
 /// One schema or subschema. A value must meet every field.

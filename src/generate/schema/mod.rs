@@ -22,6 +22,7 @@ use check::{Checker, Fault};
 use graph::{Graph, ROOT};
 use serde::de::IgnoredAny;
 use serde_json::Value;
+use simplify::Simplified;
 
 use crate::{Error, Result};
 
@@ -37,9 +38,24 @@ pub(crate) struct Schema(Arc<Parts>);
 
 struct Parts {
     graph: Graph,
-    for_grammar: Value,
-    /// Whether the grammar allows some answers that the schema does not.
-    relaxed: bool,
+    simplified: Simplified,
+}
+
+/// Reads the schemas of one request's tools, which together may be only twice as large as one schema may be.
+#[derive(Default)]
+pub(crate) struct SchemaAllowance {
+    used: f64,
+}
+
+impl SchemaAllowance {
+    pub fn read(&mut self, schema: Value) -> Result<Schema> {
+        let schema = Schema::new(schema)?;
+        self.used += schema.0.graph.share_of_limits.max(schema.0.simplified.share_of_limits);
+        if self.used > 2.0 {
+            return Err(refusal("and those before it are past twice the limits of one schema; give fewer tools"));
+        }
+        Ok(schema)
+    }
 }
 
 impl Schema {
@@ -47,17 +63,17 @@ impl Schema {
     pub fn new(schema: Value) -> Result<Self> {
         on_grammar_stack(move || {
             let graph = read::read(&schema)?;
-            let (for_grammar, relaxed) = simplify::simplify(&graph)?;
-            Ok(Self(Arc::new(Parts { graph, for_grammar, relaxed })))
+            let simplified = simplify::simplify(&graph)?;
+            Ok(Self(Arc::new(Parts { graph, simplified })))
         })
     }
 
     /// A schema that llguidance can compile, within [`on_grammar_stack`].
     ///
     /// Each part is `{}`, `false`, a `$ref` into the root's `$defs`, an `anyOf`, an `enum`, or one `type` with that
-    /// type's keywords. The root is an object, and no `$ref`.
+    /// type's keywords; a string's several patterns are an `allOf`. The root is an object, and no `$ref`.
     pub fn for_grammar(&self) -> Value {
-        self.0.for_grammar.clone()
+        self.0.simplified.schema.clone()
     }
 
     /// Checks a finished answer against the whole schema, with what no grammar can hold, such as `uniqueItems`.
@@ -65,7 +81,7 @@ impl Schema {
         let value = match serde_json::from_str(answer) {
             Ok(value) => value,
             // `1e999` and very deep nesting are JSON that cannot be held, and the grammar has checked all of it.
-            Err(_) if !self.0.relaxed && serde_json::from_str::<IgnoredAny>(answer).is_ok() => return Ok(()),
+            Err(_) if !self.0.simplified.relaxed && serde_json::from_str::<IgnoredAny>(answer).is_ok() => return Ok(()),
             Err(error) => return Err(Error::BadInput(format!("the answer cannot be read as JSON: {error}"))),
         };
         let mut checker = Checker::new(&self.0.graph, CHECK_STEPS + CHECK_STEPS_PER_BYTE * answer.len());
@@ -86,7 +102,7 @@ impl Schema {
 
 impl fmt::Debug for Schema {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_tuple("Schema").field(&self.0.for_grammar).finish()
+        formatter.debug_tuple("Schema").field(&self.0.simplified.schema).finish()
     }
 }
 
@@ -104,6 +120,11 @@ pub(crate) fn on_grammar_stack<T: Send>(work: impl FnOnce() -> Result<T> + Send)
 /// The error for a schema that `predicate` is true of.
 fn refusal(predicate: impl fmt::Display) -> Error {
     Error::BadInput(format!("the JSON schema {predicate}"))
+}
+
+/// The largest of the fractions `used / limit`.
+fn largest_share<const N: usize>(uses: [(usize, usize); N]) -> f64 {
+    uses.into_iter().map(|(used, limit)| used as f64 / limit as f64).fold(0.0, f64::max)
 }
 
 fn past_limit(limit: usize, what: &str) -> Error {

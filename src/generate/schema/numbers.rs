@@ -48,9 +48,8 @@ pub(super) fn merge(simplifier: &mut Simplifier<'_>, nodes: &[&Node], integer: b
         // A float type's limits are left to the check, since a bounded number can have no exponent.
         if bound.abs() <= if integer { LARGEST } else { 1e17 } {
             schema[keyword] = if bound.fract() == 0.0 { (bound as i64).into() } else { bound.into() };
-            // The pattern of a range grows with the square of its digits.
-            let digits = bound.to_string().len();
-            simplifier.count_parts(0, digits)?;
+            // Each digit of a bound adds about this much to the pattern that llguidance makes of the range.
+            simplifier.count_parts(0, 16 * bound.to_string().len())?;
         } else {
             simplifier.relaxed |= bound.is_finite();
         }

@@ -13,7 +13,7 @@ const LONGEST_PATTERN: usize = 4096;
 const MOST_PATTERN_BYTES: usize = 16 << 10;
 /// The sizes within which a pattern is compiled, in turn. The first that is enough is charged.
 const COMPILED_SIZES: [usize; 4] = [16 << 10, 128 << 10, 1 << 20, 8 << 20];
-const MOST_COMPILED_BYTES: usize = 32 << 20;
+pub(super) const MOST_COMPILED_BYTES: usize = 32 << 20;
 const MOST_BACKTRACKS: usize = 100_000;
 
 /// The formats that are left to llguidance. Any that is neither here nor in [`of_format`] is only a remark.
@@ -51,7 +51,7 @@ pub(super) fn of_format(name: &str) -> Option<&'static str> {
 #[derive(Default)]
 pub(super) struct Budget {
     source_bytes: usize,
-    compiled_bytes: usize,
+    pub compiled_bytes: usize,
 }
 
 pub(super) struct Pattern {

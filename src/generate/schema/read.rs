@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::graph::{Bound, Choice, Condition, Count, Graph, Node, NodeId, PatternId, Types, float};
 use super::pattern::{self, Pattern};
-use super::{past_limit, refusal, shortened};
+use super::{largest_share, past_limit, refusal, shortened};
 use crate::Result;
 
 const MOST_TEXT_BYTES: usize = 1 << 20;
@@ -62,6 +62,8 @@ pub(super) fn read(root: &Value) -> Result<Graph> {
     for id in 0..lengths.len() {
         chain_length(&reader.graph, id, LONGEST_CHAIN, &mut lengths)?;
     }
+    let compiled = (reader.pattern_budget.compiled_bytes, pattern::MOST_COMPILED_BYTES);
+    reader.graph.share_of_limits = largest_share([(reader.graph.nodes.len(), MOST_NODES), compiled]);
     Ok(reader.graph)
 }
 

@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use super::check::{Checker, Fault};
 use super::graph::{Count, Graph, Node, NodeId, ROOT, Types};
-use super::{numbers, objects, past_limit, refusal, strings};
+use super::{largest_share, numbers, objects, past_limit, refusal, strings};
 use crate::{Error, Result};
 
 /// How deep parts may lie within each other, through references too. llguidance recurses just as deep.
@@ -26,8 +26,15 @@ const MOST_TRIALS: usize = 256;
 /// No answer has this many items or characters, so a larger maximum is left out, and a larger minimum cannot be met.
 const LARGEST_COUNT: usize = 1 << 20;
 
-/// The schema for the grammar, and whether it allows any answer that `graph` does not.
-pub(super) fn simplify(graph: &Graph) -> Result<(Value, bool)> {
+pub(super) struct Simplified {
+    pub schema: Value,
+    /// Whether `schema` allows any answer that the graph does not.
+    pub relaxed: bool,
+    /// How near the work came to the nearest of its limits, from 0 to 1.
+    pub share_of_limits: f64,
+}
+
+pub(super) fn simplify(graph: &Graph) -> Result<Simplified> {
     let mut simplifier = Simplifier {
         graph,
         checker: Checker::new(graph, MOST_STEPS),
@@ -49,7 +56,13 @@ pub(super) fn simplify(graph: &Graph) -> Result<(Value, bool)> {
     if !simplifier.definitions.is_empty() {
         root["$defs"] = simplifier.definitions.into();
     }
-    Ok((root, simplifier.relaxed))
+    let share_of_limits = largest_share([
+        (simplifier.parts, MOST_PARTS),
+        (simplifier.literal_bytes, MOST_LITERAL_BYTES),
+        (MOST_STEPS - simplifier.checker.steps_left, MOST_STEPS),
+        (simplifier.trials.len(), MOST_TRIALS),
+    ]);
+    Ok(Simplified { schema: root, relaxed: simplifier.relaxed, share_of_limits })
 }
 
 pub(super) struct Simplifier<'a> {

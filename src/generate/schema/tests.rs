@@ -5,7 +5,7 @@ use llguidance::toktrie::ApproximateTokEnv;
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Map, Value, json};
 
-use super::{Schema, on_grammar_stack};
+use super::{Schema, SchemaAllowance, on_grammar_stack};
 use crate::Result;
 
 fn compile(schema: &Schema) -> Result<Matcher> {
@@ -224,6 +224,15 @@ fn schemas_past_a_limit_are_refused() {
         let message = refusal(schema);
         assert!(message.contains(expected), "{expected}: {message}");
     }
+}
+
+#[test]
+fn the_schemas_of_a_request_share_an_allowance() {
+    let (mut allowance, third_of_the_limit) = (SchemaAllowance::default(), json!({ "const": "a".repeat(87_000) }));
+    for _ in 0..6 {
+        allowance.read(third_of_the_limit.clone()).unwrap();
+    }
+    assert!(allowance.read(third_of_the_limit).unwrap_err().to_string().contains("twice the limits"));
 }
 
 /// llguidance would overflow a thread's usual stack on the first two, and copy 2^60 schemas for the third.

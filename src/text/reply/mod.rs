@@ -106,10 +106,9 @@ impl ReplyParser {
     ) -> Result<Self> {
         let source = template.source(options);
         let mut parser = Self::new(source, &options.tools, prompt_end);
-        parser.reasoning_is_off |= options.thinking == Some(false);
+        parser.reasoning_is_off |= options.thinks() == Some(false);
         if !options.tools.is_empty() {
-            parser.calls = match CallForm::of(source, &|messages, options| template.render_verbatim(messages, options))
-            {
+            parser.calls = match template.call_form() {
                 Err(UnknownForm::Absent) if must_call => Some(&PLAIN_JSON),
                 form => Some(form?),
             };

@@ -5,14 +5,14 @@
 
 use std::collections::HashMap;
 
-use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::habits::Habits;
 use super::renderer::{Renderer, arguments_object};
 use crate::Result;
+use crate::text::calls::PLAIN_JSON;
 use crate::text::jinja::Failure;
-use crate::text::{FunctionCall, Message, Role};
+use crate::text::{Message, Role};
 
 /// What stands between two texts that have become one message.
 const JOINT: &str = "\n\n";
@@ -191,15 +191,12 @@ fn text_apart_from_calls(messages: Vec<Message>) -> Vec<Message> {
 /// Writes calls at the end of their message's text, as the model would have written them.
 fn calls_as_text(mut messages: Vec<Message>, renderer: &Renderer<'_>) -> Vec<Message> {
     for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
-        let mut calls: Vec<FunctionCall> = message.tool_calls.drain(..).map(|call| call.function).collect();
-        for call in &mut calls {
-            call.arguments = arguments_object(&call.arguments).to_string();
+        let mut calls = std::mem::take(&mut message.tool_calls);
+        for call in calls.iter_mut().filter(|call| !call.function.arguments.trim_start().starts_with('{')) {
+            call.function.arguments = arguments_object(&call.function.arguments).to_string();
         }
-        let _ = renderer;
-        let as_json =
-            |call: &FunctionCall| format!(r#"{{"name": {}, "arguments": {}}}"#, json!(call.name), call.arguments);
-        let written = calls.iter().map(as_json).collect::<Vec<_>>().join("\n");
-        append(&mut message.content, "\n", &written);
+        let form = renderer.template.call_form().unwrap_or(&PLAIN_JSON);
+        append(&mut message.content, "\n", &form.write_marked(&calls, renderer.markup));
     }
     messages
 }

@@ -14,6 +14,7 @@ pub use options::ChatOptions;
 use renderer::Renderer;
 
 use super::added::AddedTokens;
+use super::calls::{CallForm, UnknownForm};
 use super::prompt::check_size;
 use super::tokenizer::{Encoder, named_token};
 use super::{Message, Tokenizer, jinja};
@@ -30,6 +31,7 @@ pub struct ChatTemplate {
     eos_token: String,
     /// What the template can show without tools and with them, found when a conversation first needs it.
     habits: [OnceLock<Habits>; 2],
+    call_form: OnceLock<Result<&'static CallForm, UnknownForm>>,
 }
 
 impl ChatTemplate {
@@ -63,7 +65,7 @@ impl ChatTemplate {
             Ok(named_token(metadata, name, tokens.len())?.map_or("", |id| tokens[id as usize]).to_owned())
         };
         let (bos_token, eos_token) = (text_of("bos")?, text_of("eos")?);
-        Ok(Self { source, tool_source, bos_token, eos_token, habits: Default::default() })
+        Ok(Self { source, tool_source, bos_token, eos_token, habits: Default::default(), call_form: OnceLock::new() })
     }
 
     /// The Jinja source that `options` select, which shows how the model writes tool calls and reasoning.
@@ -124,6 +126,13 @@ impl ChatTemplate {
     pub(crate) fn render_verbatim(&self, messages: &[Message], options: &ChatOptions) -> Result<String> {
         let renderer = Renderer::new(self, options, &str::to_owned);
         Ok(renderer.render(messages, &self.habits(options).layout, options.add_generation_prompt)?)
+    }
+
+    /// The form in which the model writes its calls.
+    pub(crate) fn call_form(&self) -> Result<&'static CallForm, UnknownForm> {
+        let source = self.tool_source.as_ref().unwrap_or(&self.source);
+        let find = || CallForm::of(source, &|messages, options| self.render_verbatim(messages, options));
+        self.call_form.get_or_init(find).clone()
     }
 
     fn habits(&self, options: &ChatOptions) -> &Habits {

@@ -43,7 +43,7 @@ impl Default for ChatOptions {
 
 impl ChatOptions {
     /// The value of `enable_thinking`, from the most direct of the settings that give one.
-    pub(super) fn thinks(&self) -> Option<bool> {
+    pub(in crate::text) fn thinks(&self) -> Option<bool> {
         let by_variable = || self.variables.get("enable_thinking")?.as_bool();
         let by_effort = || self.reasoning_effort.as_ref().map(|effort| effort != "none");
         self.thinking.or_else(by_variable).or_else(by_effort)

@@ -3,6 +3,8 @@
 mod encoder;
 mod ends;
 mod pairs;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::sync::OnceLock;
