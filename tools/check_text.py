@@ -64,7 +64,7 @@ CONVERSATIONS: list[list[Json]] = [
     [SYSTEM, QUESTION, CALLER, RESULT, ANSWER, QUESTION],
 ]
 # Histories as clients send them back, a letter for each message. `history` gives the letters' meanings.
-HISTORIES = ["sucr", "suCrr", "sutrau", "sutrcr", "ucru", "ssu", "suasu", "suu", "auaau", "sur", "ubr", "s"]
+HISTORIES = ["sucr", "suCrr", "sutrau", "sutrcr", "ucru", "ssu", "suasu", "suu", "auaau", "sur", "ubr", "sua"]
 
 
 def history(letters: str) -> list[Json]:
@@ -207,6 +207,10 @@ def check_histories(args: argparse.Namespace, vocabulary: Path, paths: list[Path
     for (name, letters), request, reply in zip(cases, requests, replies, strict=True):
         words = re.findall(r"word\d+", json.dumps(request["messages"])) + ["Forecast"] * len(request["tools"])
         missing = [word for word in words if word not in reply.get("text", "")]
+        if needs := re.search(r"`\w+` is undefined", reply.get("error", "")):
+            # A template that needs a variable of its own has failed well if the error names it.
+            yield f"{name}: {needs[0]}", needs[0] == "`functions` is undefined" and "firefunction" in name
+            continue
         yield f"{name}, history {letters}: {reply.get('error') or f'no {missing}'}", not missing
 
 

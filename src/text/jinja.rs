@@ -23,7 +23,7 @@ const MAX_LINKS: usize = 16_000;
 const BASE_STACK_BYTES: usize = 8 << 20;
 const STACK_BYTES_PER_LINK: usize = 4 << 10;
 /// minijinja prints, compares and drops a value by recursion, with less stack than this for each level of nesting.
-const STACK_BYTES_PER_LEVEL: usize = 512;
+const STACK_BYTES_PER_LEVEL: usize = 1 << 10;
 /// The most work in one rendering. An instruction takes one step, and so do each 64 bytes that are made or read, so
 /// this bounds memory too.
 const MOST_STEPS: usize = 20_000_000;
@@ -103,12 +103,12 @@ fn stack_bytes(source: &str) -> usize {
 /// A depth of recursion at which no value can be nested too deeply for the stack.
 ///
 /// At each level, a template can wrap its argument at most once for each bracket or operator that it has. minijinja
-/// counts a call of a macro as four levels or more, and a turn of a recursive loop as one.
+/// counts a call of a macro as six levels, and a turn of a recursive loop as one.
 fn recursion_limit(source: &str, stack_bytes: usize) -> usize {
     let tags = count(source, &["{%"]) + 2 * count(source, &["{{"]);
     let wrappers = count(source, &["[", "(", "{", "|", "+", "*", ","]).saturating_sub(tags).max(1);
     let levels = stack_bytes / STACK_BYTES_PER_LEVEL / wrappers;
-    if source.contains("recursive") { levels } else { 4 * levels }
+    if source.contains("recursive") { levels } else { 6 * levels }
 }
 
 fn with_stack<T: Send>(bytes: usize, work: impl FnOnce() -> T + Send) -> Result<T> {

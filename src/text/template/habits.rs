@@ -17,8 +17,8 @@ pub(super) struct Habits {
     pub layout: Layout,
     /// A system message that comes first.
     pub system: bool,
-    /// The same, in a conversation that ends with a tool's result.
-    pub system_before_results: bool,
+    /// The same, in a conversation that does not end with a question.
+    pub system_with_any_ending: bool,
     /// A second system message, or one that is not first.
     pub later_system: bool,
     pub calls: bool,
@@ -37,7 +37,7 @@ impl Habits {
     pub const TOLERANT: Self = Self {
         layout: Layout::USUAL,
         system: true,
-        system_before_results: true,
+        system_with_any_ending: true,
         later_system: true,
         calls: true,
         parallel_calls: true,
@@ -68,16 +68,18 @@ impl Habits {
         // Where results need no role of their own, the other habits are still to be found.
         let answer = |number| if results { result(number) } else { user(number + 10) };
         let system = prober.shows(&[system_message(4), user(1)]);
+        let answered = |caller| [user(1), caller, answer(2), Message::assistant(word(5)), user(6)];
+        let (silent, narrated) = (answered(calling(&[2])), answered(Message { content: word(4), ..calling(&[2]) }));
         Self {
             layout: prober.layout,
             system,
-            system_before_results: system && prober.shows(&[system_message(4), user(1), caller, answer(2)]),
+            system_with_any_ending: system && prober.shows(&[system_message(4), user(1), caller, answer(2)]),
             later_system: prober.shows(&[system_message(4), system_message(5), user(1)])
                 && prober.shows(&[user(1), Message::assistant(word(2)), system_message(4), user(3)]),
             calls,
             parallel_calls: !calls || prober.shows(&[user(1), calling(&[2, 3]), answer(2), answer(3)]),
             text_with_calls: !calls
-                || prober.shows(&[user(1), Message { content: word(4), ..calling(&[2]) }, answer(2)]),
+                || (prober.shows(&narrated[..3]) && prober.shows(&narrated) == prober.shows(&silent)),
             results,
             stray_results: results && prober.shows(&[user(1), result(2)]),
         }

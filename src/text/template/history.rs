@@ -56,8 +56,9 @@ pub(super) fn render(renderer: &Renderer<'_>, messages: &[Message], open_turn: b
 /// Moves all that a template of these `habits` would not show to where it does.
 fn suit(mut messages: Vec<Message>, habits: &Habits, renderer: &Renderer<'_>) -> Vec<Message> {
     link_results(&mut messages);
-    let ends_with_result = messages.last().is_some_and(|last| last.role == Role::Tool);
-    let shows_system = habits.system && (habits.system_before_results || !ends_with_result);
+    let ends_with_question =
+        messages.iter().rfind(|it| it.role != Role::System).is_some_and(|it| it.role == Role::User);
+    let shows_system = habits.system && (habits.system_with_any_ending || ends_with_question);
     if !habits.later_system || !shows_system {
         messages = with_one_system_message(messages);
     }
