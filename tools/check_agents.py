@@ -19,6 +19,7 @@ import openai
 import pydantic
 from serving import server
 
+MOST_ROUNDS_OF_CALLS = 3
 HOMES = {"Ada": "Tromso"}
 CELSIUS = {"Tromso": -17}
 
@@ -46,13 +47,18 @@ async def check_a_turn_with_a_tool(client: openai.AsyncOpenAI) -> None:
         messages.append(reply.choices[0].message)
         return reply.choices[0].message
 
-    first = await next_turn()
-    require(getattr(first, "reasoning_content", None), "the model did not think")
-    require(first.tool_calls, "the model called no tool")
-    for call in first.tool_calls:
-        require(json.loads(call.function.arguments).get("city", "").startswith("Troms"), "the call has the wrong city")
-        messages.append({"role": "tool", "tool_call_id": call.id, "content": "-17 degrees Celsius"})
-    require("17" in ((await next_turn()).content or ""), "the answer does not use the tool's result")
+    turn = await next_turn()
+    require(getattr(turn, "reasoning_content", None), "the model did not think")
+    require(turn.tool_calls, "the model called no tool")
+    for _ in range(MOST_ROUNDS_OF_CALLS):
+        for call in turn.tool_calls:
+            require(json.loads(call.function.arguments).get("city", "").startswith("Troms"), "the city is wrong")
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": "-17 degrees Celsius"})
+        turn = await next_turn()
+        if not turn.tool_calls:
+            break
+    require(not turn.tool_calls, "the model kept calling the tool")
+    require("17" in (turn.content or ""), "the answer does not use the tool's result")
 
 
 class Report(pydantic.BaseModel):  # type: ignore[misc, unused-ignore]

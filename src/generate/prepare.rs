@@ -149,7 +149,11 @@ impl Preparer {
             ..ChatOptions::default()
         };
         let prompt = template.encode_within(tokenizer, messages, &chat, self.context);
-        let prompt = prompt.map_err(|error| Subject::Prompt.refusal(error))?;
+        let prompt = prompt.map_err(|error| match error {
+            // The template has no place for them.
+            Error::Unsupported(_) if !tools.is_empty() => Subject::Tools.refusal(error),
+            _ => Subject::Prompt.refusal(error),
+        })?;
 
         // The parser is shown the prompt's end as it was before the text to be continued, and then reads that text.
         let prefill = messages.last().filter(|_| request.continue_final_message).map_or("", text_to_continue);

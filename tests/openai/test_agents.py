@@ -143,8 +143,9 @@ def test_a_call_inside_reasoning_with_the_models_own_digits(recite):
     assert (choice.message.reasoning_content, arguments(choice)) == ("It is dark.", [{"level": 89833000331541382329}])
 
 
-def test_a_form_of_call_that_is_not_known_is_refused(recite):
-    client = recite(["ok"], template("RUN {{ f.name }} WITH {{ f.arguments | tojson }}"))
+@pytest.mark.parametrize("form", [template("RUN {{ f.name }} WITH {{ f.arguments | tojson }}"), "{{ messages }}"])
+def test_a_form_of_call_that_is_not_known_is_refused(recite, form):
+    client = recite(["ok"], form)
     with pytest.raises(openai.BadRequestError) as refusal:
         chat(client, "Go on.", tools=[tool()])
     assert refusal.value.param == "tools"

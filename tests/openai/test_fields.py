@@ -35,11 +35,14 @@ def test_an_unknown_field_is_logged_once_and_the_names_are_bounded(scripted_mode
     log = []
     with serving(scripted_model, log=log) as client:
         for _ in range(2):
-            assert content(client, "@count", verbosity="low", **{"my secret\nplan": 1}) == "one two"
+            assert (
+                content(client, "@count", verbosity="low", thinking={"budget_tokens": 9}, **{"my secret\nplan": 1})
+                == "one two"
+            )
         assert content(client, "@count", **{f"field_{number}": 0 for number in range(300)}) == "one two"
     warnings = [line for line in log if "unknown field" in line]
     assert sum("verbosity" in line for line in warnings) == 1 and len(warnings) == 100
-    assert "secret" not in "".join(log)
+    assert "thinking.budget_tokens" in warnings[0] + warnings[1] + warnings[2] and "secret" not in "".join(log)
 
 
 @pytest.mark.parametrize(

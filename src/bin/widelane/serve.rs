@@ -12,6 +12,7 @@ pub use self::log::Log;
 use crate::engine_flags::EngineFlags;
 use crate::model_flags::{ModelFlags, at_least_one};
 use crate::output::{Failure, Outcome};
+use crate::prompt::TemplateFlag;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,6 +50,8 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds)]
     grace: Duration,
     #[command(flatten)]
+    template: TemplateFlag,
+    #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
     model: ModelFlags,
@@ -70,6 +73,7 @@ pub fn main(args: Args) -> Outcome {
     (options.parallel, options.queue, options.body_bytes) = (args.parallel, args.queue, args.max_body);
     (options.keep_alive, options.idle_timeout, options.grace) = (args.keep_alive, args.idle_timeout, args.grace);
     (options.allowed_origins, options.stop_on_signals) = (args.allow_origin, true);
+    let template = args.template.read()?;
     // A port that is taken is found now, not after a download.
     let listener = TcpListener::bind((args.host.as_str(), args.port)).map_err(|error| {
         Failure::Error(format!(
@@ -78,6 +82,7 @@ pub fn main(args: Args) -> Outcome {
         ))
     })?;
     let model = args.model.load()?;
+    options.chat_template = template.compile(model.file().metadata())?;
     let draft = args.engine.load_draft(&model)?;
     let _log = log::Queue::start().map_err(|error| Failure::Error(format!("cannot start the log: {error}")))?;
     Ok(Server::start(Arc::new(model), draft.map(Arc::new), listener, &options)?.wait()?)

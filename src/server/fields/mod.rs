@@ -51,6 +51,12 @@ impl Fields {
         self.take(name).map(whole).transpose()
     }
 
+    /// Leaves the keys of the object `name` that were not read to be noted as unknown fields.
+    pub fn leave_keys(&mut self, name: &str, keys: Map<String, Value>) {
+        let given = keys.into_iter().filter(|(_, value)| !value.is_null()).take(MOST_UNKNOWN_NAMES);
+        self.0.extend(given.map(|(key, _)| (format!("{name}.{key}"), Value::Null)));
+    }
+
     /// Notes the fields that have not been taken.
     pub fn finish(self, unknown: &UnknownFields) {
         unknown.note(self.0.keys());

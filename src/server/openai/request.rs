@@ -41,7 +41,11 @@ fn completion(fields: &mut Fields) -> ApiResult<Request> {
         Value::String(text) => Prompt::Markup(text),
         ids => Prompt::Tokens(serde_json::from_value(ids).map_err(several)?),
     });
-    request.logprobs = top_logprobs(fields, "logprobs")?;
+    request.logprobs = match fields.take("logprobs") {
+        // Some clients send the flag that a chat has.
+        Some(Value::Bool(wanted)) => wanted.then_some(0),
+        count => top_logprobs("logprobs", count)?,
+    };
     Ok(request)
 }
 
@@ -55,7 +59,8 @@ fn chat(fields: &mut Fields) -> ApiResult<Request> {
     let mut request = Request::chat(messages);
     request.continue_final_message = continued;
     thinking::read_into(&mut request, fields)?;
-    request.logprobs = match (fields.optional("logprobs")?, top_logprobs(fields, "top_logprobs")?) {
+    request.logprobs = match (fields.optional("logprobs")?, top_logprobs("top_logprobs", fields.take("top_logprobs"))?)
+    {
         (Some(true), count) => Some(count.unwrap_or(0)),
         (_, None | Some(0)) => None,
         _ => return Err(ApiError::field("top_logprobs", "set logprobs to true as well")),
@@ -94,8 +99,8 @@ fn continues_final_message(fields: &mut Fields, messages: &[Message]) -> ApiResu
     }
 }
 
-fn top_logprobs(fields: &mut Fields, name: &str) -> ApiResult<Option<usize>> {
-    match fields.optional(name)? {
+fn top_logprobs(name: &str, count: Option<Value>) -> ApiResult<Option<usize>> {
+    match count.map(|count| read(name, count)).transpose()? {
         Some(count) if count > MOST_TOP_LOGPROBS => Err(ApiError::field(name, format!("at most {MOST_TOP_LOGPROBS}"))),
         count => Ok(count),
     }

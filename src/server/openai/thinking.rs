@@ -25,10 +25,14 @@ pub fn read_into(request: &mut Request, fields: &mut Fields) -> ApiResult<()> {
         match fields.take(name) {
             None => {}
             Some(Value::String(effort)) => efforts.push(effort),
-            Some(settings @ Value::Object(_)) => {
-                efforts.extend(settings["effort"].as_str().map(str::to_owned));
-                switches.extend(settings["enabled"].as_bool());
-                switches.extend(settings["type"].as_str().map(|kind| kind != "disabled"));
+            Some(Value::Object(mut settings)) => {
+                let [effort, enabled, kind] =
+                    ["effort", "enabled", "type"].map(|key| settings.remove(key).unwrap_or_default());
+                efforts.extend(read::<Option<String>>(name, effort)?);
+                switches.extend(read::<Option<bool>>(name, enabled)?);
+                switches.extend(read::<Option<String>>(name, kind)?.map(|kind| kind != "disabled"));
+                // Some clients cannot turn thinking on without naming a budget, so one here is not refused.
+                fields.leave_keys(name, settings);
             }
             Some(switch) => switches.push(read(name, switch)?),
         }
