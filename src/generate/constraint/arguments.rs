@@ -3,7 +3,7 @@
 //! Schemas here are as [`Schema::for_grammar`](crate::generate::Schema::for_grammar) gives them: each is `{}`, `false`,
 //! a lone `$ref` into the root's `$defs`, an `anyOf`, an `enum`, or one `type` with its keywords.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
@@ -17,11 +17,10 @@ const OTHER_KEY: &str = "/[a-zA-Z0-9_.-]{1,64}/";
 
 /// The schemas of which `schema` allows any, with no `$ref` or `anyOf` among them.
 fn alternatives<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a Value> {
-    let (mut found, mut followed, mut pending) = (Vec::new(), Vec::new(), vec![schema]);
+    let (mut found, mut followed, mut pending) = (Vec::new(), HashSet::new(), vec![schema]);
     while let Some(schema) = pending.pop() {
         if let Some(target) = schema["$ref"].as_str() {
-            if !followed.contains(&target) {
-                followed.push(target);
+            if followed.insert(target) {
                 pending.extend(root.pointer(target.trim_start_matches('#')));
             }
         } else if let Some(parts) = schema["anyOf"].as_array() {
@@ -104,6 +103,7 @@ impl<'a> Tagged<'a> {
 
     /// A rule's body for a value and its closing tag.
     fn value(&mut self, schema: &Value) -> Result<String> {
+        self.lark.check_size()?;
         let (mut texts, mut in_json) = (Vec::new(), Vec::new());
         for schema in alternatives(schema, self.root) {
             match (schema["enum"].as_array(), schema["type"].as_str()) {
@@ -153,6 +153,7 @@ impl<'a> Gemma<'a> {
         let mut this = Self { lark, root, text, rules: HashMap::new(), pending: Vec::new() };
         let rule = this.value(root);
         while let Some((name, schema)) = this.pending.pop() {
+            this.lark.check_size()?;
             let bodies = alternatives(schema, root).into_iter().map(|schema| this.body(schema));
             let body = either(bodies.collect::<Result<_>>()?)?;
             this.lark.define(&name, &body);

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 /// With no bound on white space, a small model can write it for ever.
 const SPACE: &str = r"[ \n\t]{1,20}";
 /// Each argument that stands between tags repeats its tool's definitions, so a grammar can outgrow its request.
-const LONGEST_GRAMMAR: usize = 8 << 20;
+const LONGEST_GRAMMAR: usize = 4 << 20;
 
 /// The definitions so far. `WS` is white space, and `ANY` is any text.
 pub(super) struct Lark {
@@ -65,10 +65,18 @@ impl Lark {
         }
         schema["x-guidance"] = root.get("x-guidance").cloned().unwrap_or_else(|| json!({}));
         schema["x-guidance"]["whitespace_pattern"] = SPACE.into();
-        if self.text.len() > LONGEST_GRAMMAR {
-            return Err(Error::BadInput(format!("the tools' grammar is over {} MB", LONGEST_GRAMMAR >> 20)));
-        }
+        self.check_size()?;
         Ok(self.rule(&format!("%json {schema}")))
+    }
+
+    /// To be called before each piece of work that a `$ref` can multiply.
+    pub fn check_size(&self) -> Result<()> {
+        match self.text.len() > LONGEST_GRAMMAR {
+            true => {
+                Err(Error::BadInput(format!("the tools' grammar is past the limit of {} MB", LONGEST_GRAMMAR >> 20)))
+            }
+            false => Ok(()),
+        }
     }
 
     /// A rule for the `members` of an object, each at most once, with `separator` between them. `others`, if given,

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use self::grammar::{Callable, Grammar, Otherwise};
 pub(crate) use self::mask::Constraint;
-use super::{Schema, ToolChoice, on_grammar_stack};
+use super::{Schema, SchemaAllowance, ToolChoice, on_grammar_stack};
 use crate::text::{FunctionCall, ReplyParser, Tokenizer};
 use crate::{Error, Result};
 
@@ -65,9 +65,10 @@ struct AllowedTool {
 
 impl CallSchemas {
     fn new<'a>(tools: impl Iterator<Item = &'a Value>, is_held: fn(&Value) -> bool) -> Result<Self> {
+        let mut allowance = SchemaAllowance::default();
         let read = |tool| {
             let name = name_of(tool).to_owned();
-            let schema = is_held(tool).then(|| Schema::new(parameters_of(tool))).transpose();
+            let schema = is_held(tool).then(|| allowance.read(parameters_of(tool))).transpose();
             let schema = schema.map_err(|error| Error::BadInput(format!("the tool {name}: {error}")))?;
             Ok(AllowedTool { name, schema, strict: is_strict(tool) })
         };

@@ -276,3 +276,16 @@ fn a_grammar_goes_on_from_a_prefill() {
     assert_eq!(allowed(&mut constrain("<think>So.</think>\"t").unwrap(), 0), [usize::from(b'w')]);
     assert!(constrain("three").is_err());
 }
+
+#[test]
+fn a_definition_that_many_arguments_repeat_cannot_swell_the_grammar() {
+    let words: Vec<_> = (0..400).map(|index| format!("{index:060}")).collect();
+    let properties: serde_json::Map<_, _> =
+        (0..400).map(|index| (format!("k{index}"), json!({ "$ref": "#/$defs/word" }))).collect();
+    let tools = [tool("f", json!({ "properties": properties, "$defs": { "word": { "enum": words } } }), true)];
+    for form in ["Qwen's XML", "Gemma 4"].map(form) {
+        let demands = Demands { choice: &ToolChoice::Required, parallel: true, answer: None };
+        let refusal = GRAMMARS.constrain(&mut ReplyParser::in_form(form, &tools, ""), &demands).err().unwrap();
+        assert!(refusal.to_string().contains("past the limit"), "{refusal}");
+    }
+}

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::forms::UNREAD;
-use super::{Body, CallForm, FORMS};
+use super::{Body, CallForm, CallReader, Cursor, FORMS, Grouping, Notation, Place};
 use crate::text::reply::REASONING;
 use crate::text::{ChatOptions, Message, ToolCall};
 use crate::{Error, Result};
@@ -49,7 +49,8 @@ impl CallForm {
     /// The form in which `render` writes a call, or, if it writes none, the form that the Jinja `source` asks for.
     pub fn of(source: &str, render: Render) -> Result<&'static Self, UnknownForm> {
         let Some(probe) = Probe::new(render) else { return Self::by_signs(source) };
-        let found = FORMS.iter().copied().find(|form| probe.is_written_in(form));
+        let find = |fits: fn(&Probe, &'static Self) -> bool| FORMS.iter().copied().find(|form| fits(&probe, form));
+        let found = find(Probe::is_written_in).or_else(|| find(Probe::is_read_as));
         found.ok_or_else(|| UnknownForm::Unread(unread_name(source).unwrap_or_else(|| probe.quotation())))
     }
 
@@ -82,7 +83,7 @@ impl CallForm {
     fn resembles(&self, example: &str) -> bool {
         match &self.body {
             Body::Object { .. } => example.contains("name") && example.contains("arguments") && example.contains('{'),
-            Body::Named(named) if matches!(named.arguments, super::Notation::Tagged(_)) => true,
+            Body::Named(named) if matches!(named.arguments, Notation::Tagged(_)) => true,
             Body::Named(_) => example.contains('{'),
         }
     }
@@ -99,6 +100,7 @@ fn quote(call: &str) -> String {
 
 /// A call, and what a template wrote for it and for a plain answer, each from the end of the question on.
 struct Probe {
+    tools: Vec<Value>,
     call: ToolCall,
     with_call: String,
     without_call: [String; 2],
@@ -115,7 +117,7 @@ impl Probe {
         let parameters = json!({ "type": "object", "properties": properties, "required": ["count", "label"] });
         let function = json!({ "name": TOOL, "description": "A probe.", "parameters": parameters });
         let tools = vec![json!({ "type": "function", "function": function })];
-        let call = ToolCall::new("a1b2c3d4e", TOOL, format!(r#"{{"count": 3, "label": "{TEXT_ARGUMENT}"}}"#));
+        let call = ToolCall::new("a1b2c3d4e", TOOL, format!(r#"{{"count":3,"label":"{TEXT_ARGUMENT}"}}"#));
         let after_question = |later: &[Message], add_generation_prompt| {
             let options = ChatOptions { tools: tools.clone(), add_generation_prompt, ..ChatOptions::default() };
             let text = render(&[&[Message::user(QUESTION)], later].concat(), &options).ok()?;
@@ -129,19 +131,38 @@ impl Probe {
         let is_dump = essence(&with_call).replace('\'', "\"").contains("\"function\":{");
         let without_call = [after_question(&[Message::assistant("Done.")], false), after_question(&[], true)];
         (with_call.contains(TEXT_ARGUMENT) && !is_dump).then(|| Self {
+            tools,
             call,
             with_call,
             without_call: without_call.map(Option::unwrap_or_default),
         })
     }
 
-    /// Whether the template wrote just what `form` does, with nothing before it that a plain answer would not have.
+    /// Whether the template wrote just what `form` does. A parser is too forgiving to tell related forms apart.
     fn is_written_in(&self, form: &CallForm) -> bool {
         let (rendered, written) = (essence(&self.with_call), essence(&form.write(std::slice::from_ref(&self.call))));
         rendered.split_once(&written).is_some_and(|(before, _)| {
             let before = before.strip_suffix(form.open).filter(|_| form.bare).unwrap_or(before);
-            self.without_call.iter().any(|plain| essence(plain).starts_with(before))
+            self.is_plain_opening(before)
         })
+    }
+
+    /// Whether the template wrote the JSON of `form` in its own way, as with the keys in another order.
+    fn is_read_as(&self, form: &'static CallForm) -> bool {
+        let rendered = essence(&self.with_call);
+        let Some(start) = rendered.find(form.open).or(rendered.find('{').filter(|_| form.bare)) else { return false };
+        let mut cursor = Cursor::whole(&rendered[start..]);
+        let is_list = cursor.rest().trim_start_matches(form.open).starts_with('[');
+        matches!(form.body, Body::Object { .. })
+            && is_list == (form.grouping == Grouping::List)
+            && self.is_plain_opening(&rendered[..start])
+            && CallReader::new(form, Place::Marked).read(&mut cursor, &self.tools).as_ref() == Ok(&self.call.function)
+            && cursor.rest().trim_start_matches(']').starts_with(form.close)
+    }
+
+    /// Whether `before` a call there is nothing that a plain answer would not have, and so no marker of another form.
+    fn is_plain_opening(&self, before: &str) -> bool {
+        self.without_call.iter().any(|plain| essence(plain).starts_with(before))
     }
 
     /// The rendered call, from about where it differs from a plain answer.

@@ -182,7 +182,10 @@ impl CallReader {
         require(named.before_name.is_empty() || cursor.eat_doubled(named.before_name)?)?;
         cursor.skip_space()?;
         let tool = read_name(cursor, tools)?;
-        cursor.skip_space()?;
+        // Where arguments follow the name directly, their reader must see whether they start on a new line.
+        if !named.after_name.is_empty() {
+            cursor.skip_space()?;
+        }
         if cursor.eat_doubled(named.before_id)? {
             cursor.take_while(is_name_char)?;
         }

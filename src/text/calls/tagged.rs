@@ -7,7 +7,7 @@
 use serde_json::Value;
 
 use super::arguments::Arguments;
-use super::cursor::{Cursor, Input, Step, require};
+use super::cursor::{Cursor, Halt, Input, Step, require};
 use super::kinds::Kinds;
 use super::value::{self, ValueReader};
 use super::{CallForm, Named, Tags};
@@ -24,22 +24,33 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    fn read_key(self, cursor: &mut Cursor) -> Step<Option<String>> {
+    /// Reads all that comes before a value, if a key comes next. `on_new_line` is whether the model puts each tag on a
+    /// line of its own.
+    fn read_key(self, cursor: &mut Cursor, on_new_line: bool) -> Step<Option<String>> {
         let Tags { key_open, key_close, value_open, .. } = *self.tags;
-        if !cursor.eat_doubled(key_open)? {
+        if !cursor.eat_doubled(key_open)? && !self.sees_unopened_key(*cursor)? {
             return Ok(None);
         }
-        let key = cursor.take_while(|next| !next.is_control() && !"<>\"".contains(next))?.trim();
+        let key = cursor.take_while(is_key_char)?.trim();
         let closed = if value_open.is_empty() { cursor.eat(key_close)? } else { cursor.eat_doubled(key_close)? };
         let mut ahead = cursor.after_space()?;
         if ahead.eat(value_open)? {
             ahead.eat(value_open)?;
             *cursor = ahead;
+        } else if !value_open.is_empty() {
+            // With no opening tag, any more white space could belong to the value or to the form.
+            cursor.expect(if on_new_line { "\n" } else { "" })?;
+            require(closed && ahead.at == cursor.at)?;
         } else {
-            // With no opening tag, white space could belong to the value or to the form.
-            require(closed && (value_open.is_empty() || ahead.at == cursor.at))?;
+            require(closed)?;
         }
         require(!key.is_empty()).map(|()| Some(key.to_owned()))
+    }
+
+    /// GLM often leaves out the tag that opens a key, and writes the one that closes it.
+    fn sees_unopened_key(self, mut cursor: Cursor) -> Step<bool> {
+        let closes_with_a_tag = self.tags.key_close.starts_with('<');
+        Ok(closes_with_a_tag && !cursor.take_while(is_key_char)?.is_empty() && cursor.sees(self.tags.key_close)?)
     }
 
     fn sees_end(self, cursor: Cursor) -> Step<bool> {
@@ -50,14 +61,18 @@ impl Layout {
         cursor.sees_any(&[self.form.open, self.named.before_name])
     }
 
-    /// Whether the call's closing markers come next, with only another call or the end of the answer after them.
-    fn sees_last_end(self, mut cursor: Cursor) -> Step<bool> {
+    /// Whether the call's closing markers come next, with only another call or the end of the text after them.
+    fn sees_last_end(self, mut cursor: Cursor, unless_cut: bool) -> Step<bool> {
         for marker in [self.named.end, self.form.close] {
             cursor.eat(marker)?;
             cursor.skip_space()?;
         }
-        Ok(self.sees_new_call(cursor)? || (cursor.peek()?.is_none() && cursor.input == Input::Ended))
+        Ok(self.sees_new_call(cursor)? || (cursor.peek()?.is_none() && !(unless_cut && cursor.input == Input::Cut)))
     }
+}
+
+fn is_key_char(next: char) -> bool {
+    !next.is_control() && !"<>\"".contains(next)
 }
 
 #[derive(Clone, Debug)]
@@ -81,7 +96,7 @@ impl TaggedReader {
         match self {
             Self::BetweenValues => {
                 let on_new_line = cursor.skip_space()?.contains('\n');
-                if let Some(key) = layout.read_key(cursor)? {
+                if let Some(key) = layout.read_key(cursor, on_new_line)? {
                     *self = Self::begin_value(key, on_new_line, cursor, layout, schema, arguments)?;
                 } else if !cursor.eat(layout.tags.value_close)? {
                     let ended = cursor.peek()?.is_none() && cursor.input == Input::Ended;
@@ -167,8 +182,8 @@ impl TextValue {
         if ahead.eat(layout.tags.value_close)? {
             let next = ahead.after_space()?;
             if in_place || next.sees(layout.tags.key_open)? || layout.sees_end(next)? {
-                require(!self.quotes_a_call || !layout.sees_end(next)? || layout.sees_last_end(next)?)?;
-                self.finish(before, layout.tags.padded, &mut arguments.json);
+                require(!self.quotes_a_call || !layout.sees_end(next)? || layout.sees_last_end(next, false)?)?;
+                self.finish(before, layout.tags.padded, &mut arguments.json)?;
                 *cursor = ahead;
                 return Ok(true);
             }
@@ -176,7 +191,7 @@ impl TextValue {
             // The form's own line break and one that ends the value cannot be told apart.
             let lined = self.padded || self.on_new_line;
             require(!self.quotes_a_call && !(self.kinds.allow_string() && lined && so_far.ends_with("\n\n")))?;
-            self.finish(before, lined, &mut arguments.json);
+            self.finish(before, lined, &mut arguments.json)?;
             return Ok(true);
         }
         self.quotes_a_call |= in_place && layout.sees_new_call(*cursor)?;
@@ -186,12 +201,14 @@ impl TextValue {
     /// Whether the next argument, or the end of the call, comes where the value's closing tag should.
     fn was_left_open(&self, cursor: Cursor, layout: Layout, schema: &Value, arguments: &Arguments) -> Step<bool> {
         let mut ahead = cursor;
-        match layout.read_key(&mut ahead)? {
-            Some(key) => {
+        match layout.read_key(&mut ahead, self.on_new_line) {
+            Ok(Some(key)) => {
                 let expected = Kinds::of(schema, &key).declared || !self.kinds.allow_string();
                 require(expected && !arguments.has(&key)).map(|()| true)
             }
-            None => Ok(layout.sees_end(cursor)? && layout.sees_last_end(cursor)?),
+            Ok(None) => Ok(layout.sees_end(cursor)? && layout.sees_last_end(cursor, true)?),
+            Err(Halt::Malformed) => Ok(false),
+            Err(Halt::NeedsMore) => Err(Halt::NeedsMore),
         }
     }
 
@@ -213,7 +230,7 @@ impl TextValue {
         }
     }
 
-    fn finish(&self, text: &str, drop_line_break: bool, json: &mut String) {
+    fn finish(&self, text: &str, drop_line_break: bool, json: &mut String) -> Step {
         let unsent = &text[self.sent.unwrap_or(self.start)..];
         let unsent = unsent.strip_suffix('\n').filter(|_| drop_line_break).unwrap_or(unsent);
         if self.sent.is_some() {
@@ -221,7 +238,10 @@ impl TextValue {
             json.push('"');
         } else {
             let typed = value::read_whole(unsent).filter(|typed| self.kinds.read_as(unsent, typed));
+            // A list or an object that has lost its opening bracket must not pass for a string.
+            require(typed.is_some() || self.kinds.allow_string() || !unsent.trim_end().ends_with([']', '}']))?;
             json.push_str(&typed.unwrap_or_else(|| value::quoted(unsent)));
         }
+        Ok(())
     }
 }

@@ -159,7 +159,10 @@ impl ReplyParser {
     /// Takes the start of the answer, which the prompt already holds, and gives none of it out.
     pub(crate) fn continue_after(&mut self, prefill: &str) {
         self.read(prefill);
-        self.answer.forget_space();
+        self.answer.withhold_until(self.text.len());
+        if let Some(thought) = &mut self.thought {
+            thought.withhold_until(self.text.len());
+        }
     }
 
     pub(crate) fn is_reasoning(&self) -> bool {

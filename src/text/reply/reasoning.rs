@@ -86,15 +86,21 @@ impl Thought {
                 _ => {}
             }
         }
-        let prose_end = self.scanner.prose_end().max(self.given);
-        add_text(parts, Parsed::Reasoning, &text[self.given..prose_end]);
-        self.given = prose_end;
+        if self.given < self.scanner.prose_end() {
+            add_text(parts, Parsed::Reasoning, &text[self.given..self.scanner.prose_end()]);
+            self.given = self.scanner.prose_end();
+        }
         closed.then_some(self.searched + form.close.len())
+    }
+
+    /// Gives out nothing from before `end`, even what is now held back.
+    pub fn withhold_until(&mut self, end: usize) {
+        self.given = end;
     }
 
     /// Gives out the calls that were held back as the reasoning that they turned out to be.
     pub fn dismiss_drafts(self, text: &str, parts: &mut Vec<Parsed>) {
-        add_text(parts, Parsed::Reasoning, text[self.given..self.searched].trim_end());
+        add_text(parts, Parsed::Reasoning, text[self.given.min(self.searched)..self.searched].trim_end());
     }
 
     pub fn into_drafts(self) -> Vec<FunctionCall> {

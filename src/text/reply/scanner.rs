@@ -55,6 +55,8 @@ pub(super) struct Scanner {
     given: usize,
     /// The end of the last character that is sure to be prose. White space after it is dropped if a call follows.
     prose_end: usize,
+    /// Where the text that the prompt already holds ends.
+    withheld: usize,
     in_reasoning: bool,
     /// Whether the answer has had no prose and no call.
     fresh: bool,
@@ -73,6 +75,7 @@ impl Scanner {
             at: 0,
             given: 0,
             prose_end: 0,
+            withheld: 0,
             in_reasoning: false,
             fresh: true,
             after_marker: false,
@@ -99,11 +102,9 @@ impl Scanner {
         (self.at, self.given, self.after_marker) = (at, at, true);
     }
 
-    /// Takes the white space that has been held back as given out.
-    pub fn forget_space(&mut self) {
-        if matches!(self.state, State::Prose) {
-            self.given = self.at;
-        }
+    /// Gives out no prose from before `end`, even what is now held back.
+    pub fn withhold_until(&mut self, end: usize) {
+        self.withheld = end;
     }
 
     /// Goes on from a doubtful opening that no marker closed.
@@ -140,8 +141,9 @@ impl Scanner {
     }
 
     fn give_prose(&mut self, text: &str, parts: &mut Vec<Parsed>) {
-        if self.given < self.prose_end {
-            add_text(parts, Parsed::Text, &text[self.given..self.prose_end]);
+        let start = self.given.max(self.withheld);
+        if start < self.prose_end {
+            add_text(parts, Parsed::Text, &text[start..self.prose_end]);
             self.given = self.prose_end;
         }
     }

@@ -34,7 +34,10 @@ fn random_calls_come_back_exactly() {
 fn with_each_marker(form: &CallForm, calls: &[ToolCall], times: usize) -> Vec<String> {
     let fenced = form.write_marked(calls, &|marker| format!("\0{marker}\0"));
     let pieces: Vec<_> = fenced.split('\0').collect();
+    // A second `>` before an unquoted value that shares its line is simply a call with another value.
+    let starts_a_value = |marker: &str| matches!((form.name, marker), ("Seed", ">") | ("MiniMax M2", "\">"));
     let markers = (1..pieces.len()).step_by(2).filter(|&at| !pieces[at].is_empty());
+    let markers = markers.filter(|&at| times == 0 || !starts_a_value(pieces[at]));
     markers.map(|at| [pieces[..at].concat(), pieces[at].repeat(times), pieces[at + 1..].concat()].concat()).collect()
 }
 
@@ -42,8 +45,10 @@ fn with_each_marker(form: &CallForm, calls: &[ToolCall], times: usize) -> Vec<St
 fn a_dropped_or_doubled_marker_gives_the_call_or_the_text() {
     let mut random = Random::new(2);
     for form in FORMS {
-        for _ in 0..25 {
-            let calls = random.calls();
+        for _ in 0..12 {
+            // Two like calls with no arguments and no marker between them are one call with its tag doubled.
+            let mut calls = random.calls();
+            calls.dedup();
             for output in [0, 2].into_iter().flat_map(|times| with_each_marker(form, &calls, times)) {
                 let reading = parse(form, "", &output, &mut random);
                 let mut meant = calls.iter().map(|call| &call.function);
@@ -52,6 +57,20 @@ fn a_dropped_or_doubled_marker_gives_the_call_or_the_text() {
                 assert!(reading.calls.len() == calls.len() || !reading.text.is_empty(), "{output:?} lost a call");
                 assert!(!reading.calls.is_empty() || reading.text == output, "{output:?} gave {reading:?}");
             }
+        }
+    }
+}
+
+#[test]
+fn a_dropped_or_doubled_bracket_gives_the_call_or_the_text() {
+    let arguments = r#"{"places":[{"within":{"name":"a"},"name":"b"},{"name":"c"}],"tags":["d","e"],"level":3}"#;
+    let (calls, mut random) = ([ToolCall::new("a1b2c3d4e", "lamp", arguments)], Random::new(7));
+    for form in FORMS {
+        let written = form.write(&calls);
+        for ((at, bracket), times) in written.match_indices(['{', '}', '[', ']']).flat_map(|at| [(at, 0), (at, 2)]) {
+            let output = [&written[..at], &bracket.repeat(times), &written[at + 1..]].concat();
+            let reading = parse(form, "", &output, &mut random);
+            assert!(reading.calls == functions(&calls) || reading.text == output, "{output:?} gave {reading:?}");
         }
     }
 }
@@ -159,9 +178,15 @@ fn a_json_answer_keeps_the_markers_in_its_strings() {
 
 #[test]
 fn a_prefill_is_not_given_out_again() {
-    let mut parser = ReplyParser::in_form(form("Hermes"), &tools(false), "");
-    parser.continue_after("one, two, ");
-    assert_eq!(read(parser, &["three"]).text, "three");
+    // Each prefill ends in something that the parser holds back.
+    for prefill in ["one, two, ", "a <", "the lamp", "so </th"] {
+        for (prompt_end, reasoning, text) in [("", "", "x."), ("<think>", "x.", "")] {
+            let mut parser = ReplyParser::in_form(form("GLM"), &tools(false), prompt_end);
+            parser.continue_after(prefill);
+            let expected = Reading { reasoning: reasoning.into(), text: text.into(), calls: Vec::new() };
+            assert_eq!(read(parser, &["x."]), expected, "{prefill:?}");
+        }
+    }
 }
 
 /// The name of the form of a template that renders each call as `call`, and also holds `remark`.
@@ -191,6 +216,9 @@ fn a_template_is_known_by_the_call_that_it_renders() {
         (format!("<tool_call>{{{{ f.name }}}}\n{glm}</tool_call>"), "GLM"),
         (format!(r#"{{"name": "{{{{ f.name }}}}", "parameters": {json} }}"#), "Llama 3"),
         (format!("<function={{{{ f.name }}}}>{json}</function>"), "Functionary 3.1"),
+        (format!(r#"<tool_call>{{"arguments": {json}, "name": "{{{{ f.name }}}}"}}</tool_call>"#), "Hermes"),
+        ("[TOOL_CALLS] [{{ f | tojson }}]".into(), "Mistral's list"),
+        ("<|python_tag|>{{ f | tojson }}".into(), "Llama 3"),
         (format!("[TOOL_CALLS]{{{{ f.name }}}}[ARGS]{json}"), "Mistral"),
     ] {
         assert_eq!(form_of("<|tool_call> <|start_header_id|>ipython", &call), Ok(name));

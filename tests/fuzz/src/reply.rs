@@ -3,10 +3,20 @@
 use serde_json::{Value, json};
 use widelane::text::{ReplyParser, ReplyPart};
 
-const TEMPLATES: [&str; 5] =
-    ["<tool_call></think>", "<|tool_call><channel|>", "[TOOL_CALLS][/THINK]", "<|start_header_id|>ipython", "</think>"];
+const TEMPLATES: [&str; 10] = [
+    "<tool_call></think>",
+    "<|tool_call><channel|>",
+    "[TOOL_CALLS][/THINK]",
+    "<|start_header_id|>ipython",
+    "</think>",
+    "<tool_call><function=<parameter=</think>",
+    "<tool_call><arg_key><arg_value></think>",
+    "<|tool_call|>",
+    "<function=</function>",
+    "[TOOL_CALLS][CALL_ID]",
+];
 /// What the bytes from 128 on stand for; the others are ASCII.
-const PIECES: [&str; 26] = [
+const PIECES: [&str; 35] = [
     "<tool_call>",
     "</tool_call>",
     "<|tool_call>",
@@ -30,6 +40,15 @@ const PIECES: [&str; 26] = [
     r#"{"name": "f""#,
     r#", "arguments": "#,
     r#"{"name": "f", "arguments": {"a": 1}}"#,
+    "<|tool_call|>",
+    "<|channel>",
+    "f<arg_key>a</arg_key>",
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "</arg_value>",
+    "<parameter=b>\n",
+    "a line that is longer than any word such as null\n",
     "True",
     "\u{1f999}",
     "\u{2003}",
@@ -58,7 +77,10 @@ pub fn check(input: &[u8]) -> bool {
 
     let calls = cut.iter().filter_map(|part| if let ReplyPart::Call(call) = part { Some(call) } else { None });
     calls.fold(false, |_, call| {
-        assert!(call.name == "f" && serde_json::from_str::<Value>(&call.arguments).unwrap().is_object(), "{call:?}");
+        // A number keeps the model's digits, so it need not fit a `Value`.
+        let is_json = serde_json::from_str::<Value>(&call.arguments)
+            .map_or_else(|error| error.to_string().starts_with("number out of range"), |value| value.is_object());
+        assert!(call.name == "f" && is_json, "{call:?}");
         true
     })
 }
