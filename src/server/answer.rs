@@ -6,10 +6,10 @@ use std::time::Instant;
 use axum::http::StatusCode;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::body::{Body, too_large_for_memory};
-use super::connections::Connection;
+use super::body::{Body, Size, too_large_for_memory};
 use super::error::{ApiError, ApiResult};
 use super::log::Line;
+use super::occupancy::Occupancy;
 use super::service::Service;
 use super::stopping::Phase;
 use super::worker::{Client, Delivery, Ending, Job, Place};
@@ -61,12 +61,12 @@ impl Answer {
         parse: impl FnOnce(&[u8]) -> ApiResult<Parsed<M>> + Send + 'static,
     ) -> ApiResult<(Self, M)> {
         let (mut head, body) = request.into_parts();
-        let connection: Connection = head.extensions.remove().expect("each connection names itself");
+        let occupancy: Occupancy = head.extensions.remove().expect("each connection adds its own");
         let line: Line = head.extensions.remove().expect("each request is given a line");
         line.set_outcome("the connection closed before the answer's end");
 
         let (body, arrived) = (Body::receive(service, body).await?, Instant::now());
-        let place = take_place(service, &connection, &body).await?;
+        let place = take_place(service, &occupancy)?;
         let (Prepared { generator, reader }, streams, manner, place) = prepare(service, body, place, parse).await?;
 
         let ((sender, deliveries), unsent) = (unbounded_channel(), Arc::new(service.budget.replies.empty_lease()));
@@ -118,38 +118,42 @@ impl Answer {
     }
 }
 
-/// Takes a place in the queue if there is one, and then waits for the memory to prepare `body`.
-async fn take_place(service: &Service, connection: &Connection, body: &Body) -> ApiResult<Place> {
+fn take_place(service: &Service, occupancy: &Occupancy) -> ApiResult<Place> {
     let permit = Arc::clone(&service.places).try_acquire_owned().map_err(|_| {
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again soon")
             .with_code("rate_limit_exceeded")
             .with_reason("the queue is full")
     })?;
-    let occupied = connection.occupy();
-    let bytes = body.size.while_prepared(service.served.longest_prompt_bytes);
-    let memory = service.budget.preparing.borrow(bytes).await.ok_or_else(too_large_for_memory)?;
-    Ok(Place { _permit: permit, _connection: occupied, memory })
+    Ok(Place { _permit: permit, _connection: occupancy.occupy(), memory: None })
 }
 
-/// Parses, renders and tokenizes. The place goes along, so that clients who leave cannot pile up work.
+/// Waits for the memory to parse, render and tokenize, and does so. The place goes along, so that clients who leave
+/// cannot pile up work.
 async fn prepare<M: Send + 'static>(
     service: &Service,
     body: Body,
-    place: Place,
+    mut place: Place,
     parse: impl FnOnce(&[u8]) -> ApiResult<Parsed<M>> + Send + 'static,
 ) -> ApiResult<(Prepared, bool, M, Place)> {
-    let (served, size) = (Arc::clone(&service.served), body.size);
+    let (size, body) = match body.is_large() {
+        true => off_this_thread(move || Ok((Size::of(&body), body))).await?,
+        false => (Size::of(&body), body),
+    };
+    let served = Arc::clone(&service.served);
+    let bytes = size.while_prepared(served.longest_prompt_bytes);
+    let memory = service.budget.preparing.borrow(bytes).await.ok_or_else(too_large_for_memory)?;
     off_this_thread(move || {
         let parsed = parse(&body.bytes);
         drop(body);
         let outcome = parsed.and_then(|Parsed { request, streams, manner }| {
             Ok((served.preparer.prepare(&served.model, &request)?, streams, manner))
         });
-        if size.while_prepared(served.longest_prompt_bytes) >= LARGE_PREPARATION {
+        if bytes >= LARGE_PREPARATION {
             crate::heap::release_free_memory();
         }
         let (prepared, streams, manner) = outcome?;
-        place.memory.set(size.once_prepared(prepared.generator.prompt().len()));
+        memory.set(size.once_prepared(prepared.generator.prompt().len()));
+        place.memory = Some(memory);
         Ok((prepared, streams, manner, place))
     })
     .await

@@ -31,7 +31,6 @@ const TOKEN_BYTES: u64 = 8;
 
 pub struct Body {
     pub bytes: Vec<u8>,
-    pub size: Size,
     lease: Option<Lease>,
 }
 
@@ -47,7 +46,7 @@ impl Body {
         };
         check(declared.unwrap_or(0))?;
         let mut upload = Upload { service, chunks: source.into_data_stream(), deadline: Instant::now() + BODY_TIME };
-        let mut body = Self { bytes: Vec::new(), size: Size::default(), lease: None };
+        let mut body = Self { bytes: Vec::new(), lease: None };
         while let Some(chunk) = upload.next_chunk(body.lease.as_ref()).await? {
             let received = body.bytes.len() + chunk.len();
             check(received)?;
@@ -55,10 +54,14 @@ impl Body {
                 body.lease = Some(upload.wait_for_room(declared.unwrap_or(most)).await?);
                 body.bytes.reserve_exact(declared.unwrap_or(most) - body.bytes.len());
             }
-            body.size.count(&chunk);
             body.bytes.extend_from_slice(&chunk);
         }
         Ok(body)
+    }
+
+    /// Whether looking at each byte would hold up the thread that speaks HTTP.
+    pub fn is_large(&self) -> bool {
+        self.lease.is_some()
     }
 }
 
@@ -107,28 +110,27 @@ pub fn too_large_for_memory() -> ApiError {
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message).with_reason("the request is too large for the memory")
 }
 
-/// What a body holds, counted as it arrives. It need not be valid JSON.
-#[derive(Clone, Copy, Default)]
+/// What a body holds. It need not be valid JSON.
+#[derive(Clone, Copy)]
 pub struct Size {
     bytes: u64,
-    /// An upper bound, but for the outermost: each other value follows a bracket, a comma or a colon.
     values: u64,
-    in_string: bool,
-    escaped: bool,
 }
 
 impl Size {
-    fn count(&mut self, chunk: &[u8]) {
-        self.bytes += chunk.len() as u64;
-        for byte in chunk {
+    pub fn of(body: &Body) -> Self {
+        // Each value but the outermost follows a bracket, a comma or a colon.
+        let (mut values, mut in_string, mut escaped) = (1, false, false);
+        for byte in &body.bytes {
             match byte {
-                _ if self.escaped => self.escaped = false,
-                b'"' => self.in_string = !self.in_string,
-                b'\\' => self.escaped = self.in_string,
-                b'[' | b'{' | b',' | b':' if !self.in_string => self.values += 1,
+                _ if escaped => escaped = false,
+                b'"' => in_string = !in_string,
+                b'\\' => escaped = in_string,
+                b'[' | b'{' | b',' | b':' if !in_string => values += 1,
                 _ => {}
             }
         }
+        Self { bytes: body.bytes.len() as u64, values }
     }
 
     /// The most memory that parsing, rendering and tokenizing take. No word of over `longest_prompt` bytes is merged.

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::pin::pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
+use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -15,6 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{AbortHandle, Id, JoinSet};
 use tokio::time::{sleep, timeout};
 
+use super::occupancy::Occupancy;
 use super::routes;
 use super::service::Service;
 use super::socket::Socket;
@@ -57,45 +59,20 @@ fn descriptor_limit() -> Option<usize> {
     None
 }
 
-/// What a connection is used for. Each of its requests has this as an extension.
-#[derive(Clone)]
-pub struct Connection(Arc<Mutex<Use>>);
-
-struct Use {
-    /// Its requests that have a place in the queue.
-    requests: usize,
-    /// When it was accepted, or the last of those gave up its place.
-    since: Instant,
+/// Lets more connections wait to be accepted. Past the default of 128, a client tries again only after a second.
+#[cfg(unix)]
+fn lengthen_backlog(listener: &TcpListener) {
+    use std::os::fd::AsRawFd;
+    // SAFETY: the descriptor is open. Listening again changes only the backlog, which the system caps.
+    unsafe { libc::listen(listener.as_raw_fd(), libc::SOMAXCONN) };
 }
 
-impl Connection {
-    fn lock(&self) -> MutexGuard<'_, Use> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Keeps the connection from being displaced while the result lives.
-    pub fn occupy(&self) -> Occupied {
-        self.lock().requests += 1;
-        Occupied(self.clone())
-    }
-
-    fn vacant_since(&self) -> Option<Instant> {
-        let usage = self.lock();
-        (usage.requests == 0).then_some(usage.since)
-    }
-}
-
-pub struct Occupied(Connection);
-
-impl Drop for Occupied {
-    fn drop(&mut self) {
-        let mut usage = self.0.lock();
-        *usage = Use { requests: usage.requests - 1, since: Instant::now() };
-    }
-}
+#[cfg(not(unix))]
+fn lengthen_backlog(_: &TcpListener) {}
 
 /// Serves until the server is told to stop, and then until its connections have closed or been cut off.
 pub async fn serve(listener: TcpListener, service: Arc<Service>) {
+    lengthen_backlog(&listener);
     let router = routes::router(Arc::clone(&service));
     let mut open = Open { tasks: JoinSet::new(), connections: HashMap::new(), service: Arc::clone(&service), router };
     tokio::select! {
@@ -116,7 +93,7 @@ pub async fn serve(listener: TcpListener, service: Arc<Service>) {
 /// The open connections. Dropping this closes them.
 struct Open {
     tasks: JoinSet<()>,
-    connections: HashMap<Id, (Connection, AbortHandle)>,
+    connections: HashMap<Id, (Occupancy, AbortHandle)>,
     service: Arc<Service>,
     router: Router,
 }
@@ -132,7 +109,7 @@ impl Open {
             match accepted {
                 Ok((stream, _)) => {
                     while self.connections.len() >= self.service.most_connections {
-                        self.displace_one().await;
+                        self.displace_some().await;
                     }
                     self.start(stream);
                 }
@@ -140,35 +117,40 @@ impl Open {
                 // Something else in the process has taken the descriptors, or the system has none.
                 Err(error) => {
                     tracing::debug!("cannot accept a connection: {error}");
-                    self.displace_one().await;
+                    self.displace_some().await;
                 }
             }
         }
     }
 
     fn start(&mut self, stream: TcpStream) {
-        let connection = Connection(Arc::new(Mutex::new(Use { requests: 0, since: Instant::now() })));
-        let task = converse(stream, connection.clone(), self.router.clone(), Arc::clone(&self.service));
+        let occupancy = Occupancy::new();
+        let task = converse(stream, occupancy.clone(), self.router.clone(), Arc::clone(&self.service));
         let task = self.tasks.spawn(task);
-        self.connections.insert(task.id(), (connection, task));
+        self.connections.insert(task.id(), (occupancy, task));
         self.service.metrics.lock().connections = self.connections.len();
     }
 
-    /// Closes the connection that has gone longest without a request in the queue, or else waits a little.
-    async fn displace_one(&mut self) {
-        let vacant =
-            self.connections.values().filter_map(|(connection, task)| Some((connection.vacant_since()?, task)));
-        match vacant.min_by_key(|&(since, _)| since).filter(|(since, _)| since.elapsed() >= TIME_TO_ASK) {
-            Some((_, task)) => {
-                task.abort();
-                self.service.metrics.lock().displaced += 1;
-                self.one_closed().await;
-            }
-            None => tokio::select! {
-                true = self.one_closed() => {}
-                () = sleep(RETRY) => {}
-            },
+    /// Closes the connections that have gone longest without a request in the queue, and an upload only if there is no
+    /// other. If the first has not had its time to ask, it waits a little instead.
+    async fn displace_some(&mut self) {
+        let vacant = self.connections.values().filter_map(|(occupancy, task)| Some((occupancy.vacancy()?, task)));
+        let mut vacant: Vec<_> = vacant.collect();
+        vacant.sort_unstable_by_key(|&(vacancy, _)| vacancy);
+        // A task closes only when its turn comes, so one at a time would not keep up with a flood on a busy thread.
+        let idle = vacant.partition_point(|(vacancy, _)| !vacancy.is_uploading);
+        vacant.truncate(idle.min(self.service.most_connections / 4).max(1));
+        vacant.retain(|(vacancy, _)| vacancy.since.elapsed() >= TIME_TO_ASK);
+        vacant.iter().for_each(|(_, task)| task.abort());
+        let displaced = vacant.len();
+        self.service.metrics.lock().displaced += displaced;
+        if displaced == 0 {
+            sleep(RETRY).await;
         }
+        for _ in 0..displaced {
+            self.one_closed().await;
+        }
+        while self.one_closed().now_or_never() == Some(true) {}
     }
 
     /// Waits for a connection to close. False if none is open.
@@ -185,11 +167,11 @@ impl Open {
 }
 
 /// Answers one connection's requests until it closes, is idle for too long, or the server stops.
-async fn converse(stream: TcpStream, connection: Connection, router: Router, service: Arc<Service>) {
-    let mut socket = Socket::new(stream, service.options.idle_timeout);
+async fn converse(stream: TcpStream, occupancy: Occupancy, router: Router, service: Arc<Service>) {
+    let mut socket = Socket::new(stream, occupancy.clone(), service.options.idle_timeout);
     let router = TowerToHyperService::new(router);
     let route = service_fn(move |mut request: hyper::Request<_>| {
-        request.extensions_mut().insert(connection.clone());
+        request.extensions_mut().insert(occupancy.clone());
         router.call(request)
     });
     let mut builder = http1::Builder::new();

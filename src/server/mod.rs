@@ -11,6 +11,7 @@ mod fields;
 mod handle;
 mod log;
 mod metrics;
+mod occupancy;
 mod openai;
 mod options;
 mod origins;

@@ -9,18 +9,21 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::Sleep;
 
+use super::occupancy::Occupancy;
+
 pub struct Socket {
     stream: TcpStream,
+    occupancy: Occupancy,
     patience: Duration,
     /// Runs from the first write that had to wait until one succeeds.
     stall: Option<Pin<Box<Sleep>>>,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, patience: Duration) -> Self {
+    pub fn new(stream: TcpStream, occupancy: Occupancy, patience: Duration) -> Self {
         // Without this, a token can wait for the acknowledgement of the one before it.
         let _ = stream.set_nodelay(true);
-        Self { stream, patience, stall: None }
+        Self { stream, occupancy, patience, stall: None }
     }
 
     /// Discards what the client still sends, until it closes. Closing with bytes unread would reset the connection, and
@@ -28,7 +31,10 @@ impl Socket {
     pub async fn drain(&self) {
         while self.stream.readable().await.is_ok() {
             match self.stream.try_read(&mut [0; 16 << 10]) {
-                Ok(1..) => tokio::task::yield_now().await,
+                Ok(bytes @ 1..) => {
+                    self.occupancy.count_received(bytes);
+                    tokio::task::yield_now().await;
+                }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Ok(0) | Err(_) => return,
             }
@@ -47,7 +53,10 @@ impl Socket {
 
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, out)
+        let before = out.filled().len();
+        let read = Pin::new(&mut self.stream).poll_read(context, out);
+        self.occupancy.count_received(out.filled().len() - before);
+        read
     }
 }
 

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::connections::Occupied;
 use super::metrics::Metrics;
+use super::occupancy::Occupied;
 use super::service::Service;
 use crate::generate::{Drawers, Generator, Lease, Piece, Scheduler, Stream, Work, catching_panics};
 use crate::{Error, FinishReason, Model, Result};
@@ -39,7 +39,8 @@ pub struct Client {
 pub struct Place {
     pub _permit: OwnedSemaphorePermit,
     pub _connection: Occupied,
-    pub memory: Lease,
+    /// For what it keeps of its preparation, once that is over.
+    pub memory: Option<Lease>,
 }
 
 pub enum Delivery {

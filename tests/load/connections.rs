@@ -1,6 +1,6 @@
 //! Connections that are of no use are closed, and never keep out another.
 
-use std::io::Read;
+use std::io::{Read, Write};
 
 use crate::harness::{COMPLETIONS, Reply, Server, completion, endless, model};
 
@@ -38,12 +38,17 @@ fn health_answers_and_streams_go_on_when_connections_outnumber_descriptors() {
     let server = Server::after("ulimit -n 96", &model("llama"), &flags);
     let _busy = server.send(COMPLETIONS, &endless(false));
     server.wait_until("requests_active", |active| active == 1);
+    let padded = completion(0, 5, 5).to_string() + &" ".repeat(50_000);
+    let head = format!("POST {COMPLETIONS} HTTP/1.0\r\nContent-Length: {}\r\n\r\n", padded.len() + 1);
+    let mut upload = server.send_raw(&(head + &padded));
     for text in USELESS {
         let _open: Vec<_> = (0..110).map(|_| server.send_raw(text)).collect();
         assert_eq!(server.get("/health").status, 200);
         server.choice(&completion(0, 5, 5));
     }
     assert!(server.metric("connections_displaced_total") > 200);
+    upload.write_all(b" ").unwrap();
+    assert_eq!(Reply::read(upload).status, 200);
     assert_eq!((server.metric("requests_active"), server.metric("requests_cancelled_total")), (1, 0));
 }
 

@@ -26,6 +26,7 @@ pub struct DiskCache {
     folder: Arc<Folder>,
     searches: Sender<Wanted>,
     writes: SyncSender<(Sequence, u64)>,
+    skipped_writes: usize,
     /// It is dropped after the senders, whose end is the threads' signal to finish.
     _threads: Threads,
 }
@@ -42,7 +43,7 @@ impl DiskCache {
         threads.start(&folder, move |folder| folder.search_each(to_search, &reads))?;
         threads.start(&folder, move |folder| to_read.into_iter().for_each(|wanted| folder.read_best(wanted)))?;
         threads.start(&folder, move |folder| folder.write_each(to_write))?;
-        Ok(Self { folder, searches, writes, _threads: threads })
+        Ok(Self { folder, searches, writes, skipped_writes: 0, _threads: threads })
     }
 
     /// Starts to look for a sequence of at most `most_bytes` that saves usefully more of `tokens` than the `known`
@@ -59,12 +60,15 @@ impl DiskCache {
     }
 
     /// Writes `sequence` in the background, unless the folder has nearly all of it.
-    pub fn store(&self, sequence: Sequence) {
-        let (tokens, bytes) = (sequence.tokens().len(), Sequence::bytes_held([&sequence]) as u64);
+    pub fn store(&mut self, sequence: Sequence) {
+        let bytes = Sequence::bytes_held([&sequence]) as u64;
         self.folder.unwritten_bytes.fetch_add(bytes, Relaxed);
         if self.writes.try_send((sequence, bytes)).is_err() {
             self.folder.unwritten_bytes.fetch_sub(bytes, Relaxed);
-            tracing::warn!("the disk is not keeping up, so {tokens} tokens are cached only in memory");
+            self.skipped_writes += 1;
+            if self.skipped_writes.is_power_of_two() {
+                tracing::warn!("the disk is not keeping up; sequences not written so far: {}", self.skipped_writes);
+            }
         }
     }
 

@@ -183,7 +183,7 @@ impl<'m> Scheduler<'m> {
         if sequence.tokens().is_empty() {
             return;
         }
-        if let Some(disk) = &self.disk
+        if let Some(disk) = &mut self.disk
             && let Some(copy) = fork(sequence)
         {
             disk.store(copy);
