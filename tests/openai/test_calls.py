@@ -1,10 +1,13 @@
 """Each family's form of call through the server, with its markers as control tokens, as real vocabularies have them."""
 
+import itertools
 import json
 
+import numpy as np
 import pytest
-from made_up import JSON_CALL, XML_CALL, template
-from test_api import both_ways
+from conftest import serving
+from made_up import BYTE, CONTROL, END, JSON_CALL, NORMAL, XML_CALL, template, write_model
+from test_api import both_ways, chat
 
 EACH = "{% for key, value in f.arguments | items %}"
 NAME, ARGUMENTS = "{{ f.name }}", "{{ f.arguments | tojson }}"
@@ -80,3 +83,21 @@ def test_strict_holds_the_second_call_too_in_the_models_own_form(recite, family)
     assert levels(mended, tools=[lamp(True)]) == [1, 2]
     assert levels(mended, tools=[lamp(False)], tool_choice="required") == [1, 2]
     assert levels(mended, tools=[lamp(True)], parallel_tool_calls=False) == [1]
+
+
+@pytest.mark.parametrize("family", ["qwen", "glm", "gemma"])
+def test_a_long_bounded_string_fits_the_lexers_limits_on_a_large_vocabulary(tmp_path, family):
+    # The lexer's work grows with the number of different tokens that it must try.
+    words = ["".join(letters) for letters in itertools.product("<>/|abceflmnoprtu_\n", repeat=3)]
+    tokens = [f"<0x{byte:02X}>" for byte in range(256)] + [END, *words, *("x" * length for length in range(4, 60))]
+    head = np.zeros((len(tokens), 64), np.float32)
+    head[[ord("}"), *(tokens.index(word) for word in ["</p", "</a"])]] = 1
+    model = tmp_path / "model.gguf"
+    kinds = [BYTE] * 256 + [CONTROL] + [NORMAL] * (len(tokens) - 257)
+    write_model(model, tokens, kinds, np.ones_like(head), head, template(FAMILIES[family][0]))
+    properties = {"text": {"type": "string", "minLength": 5, "maxLength": 2000}}
+    function = {"name": "f", "parameters": {"properties": properties, "required": ["text"]}, "strict": True}
+    with serving(model, "-t", "1") as client:
+        tools = [{"type": "function", "function": function}]
+        reply = chat(client, "Write.", tools=tools, tool_choice="required", max_tokens=150)
+    assert reply.choices[0].finish_reason in ("length", "tool_calls") and reply.usage.completion_tokens > 20

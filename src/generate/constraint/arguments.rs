@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Value, json};
 
 use super::lark::{Lark, Member, literal, spaced_marker};
-use super::strings;
+use super::strings::StringText;
 use crate::text::calls::{CallForm, GEMMA_QUOTE, Named, Tags, gemma_key, in_gemma_notation};
 use crate::{Error, Result};
 
@@ -104,14 +104,17 @@ impl<'a> Tagged<'a> {
     /// A rule's body for a value and its closing tag.
     fn value(&mut self, schema: &Value) -> Result<String> {
         self.lark.check_size()?;
-        let (mut texts, mut in_json) = (Vec::new(), Vec::new());
+        let (mut texts, mut counted, mut in_json) = (Vec::new(), Vec::new(), Vec::new());
         for schema in alternatives(schema, self.root) {
             match (schema["enum"].as_array(), schema["type"].as_str()) {
                 (Some(choices), _) => texts.extend(choices.iter().map(|choice| match choice {
                     Value::String(text) => literal(text),
                     other => literal(&other.to_string()),
                 })),
-                (_, Some("string")) => texts.push(strings::narrowed(&self.text, schema)),
+                (_, Some("string")) => match StringText::new(&self.text, schema) {
+                    StringText::Plain(text) => texts.push(text),
+                    StringText::Counted(text) => counted.push(text),
+                },
                 // Some templates write these as Python does, and their models follow.
                 (_, Some("null")) => texts.extend(["null", "None"].map(literal)),
                 (_, Some("boolean")) => texts.extend(["true", "false", "True", "False"].map(literal)),
@@ -127,6 +130,8 @@ impl<'a> Tagged<'a> {
                 false => format!("{text} {close}"),
             }));
         }
+        let pad = if self.tags.padded { r#""\n"?"# } else { "" };
+        bodies.extend(counted.iter().map(|text| self.lark.shortest(&format!("{pad} ({text}) {pad} {close}"))));
         if !in_json.is_empty() {
             let json = self.lark.json(json!({ "anyOf": in_json }), self.root)?;
             bodies.push(format!(r#""\n"? {json} "\n"? {close}"#));
@@ -189,7 +194,8 @@ impl<'a> Gemma<'a> {
 
     fn string(&mut self, schema: &Value) -> String {
         let quote = literal(GEMMA_QUOTE);
-        self.lark.terminal(&format!("{quote} ({}) {quote}", strings::narrowed(&self.text, schema)))
+        let (StringText::Plain(text) | StringText::Counted(text)) = StringText::new(&self.text, schema);
+        self.lark.shortest(&format!("{quote} ({text}) {quote}"))
     }
 
     fn array(&mut self, schema: &'a Value) -> String {

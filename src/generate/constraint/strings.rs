@@ -5,16 +5,45 @@ use serde_json::Value;
 const DATE: &str = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])";
 const TIME: &str = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
 
-/// A terminal's body for the strings of the terminal `text` that `schema` allows. What it cannot express is left to the
-/// check of the finished call.
-pub(super) fn narrowed(text: &str, schema: &Value) -> String {
-    let (least, most) = (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
-    let length = (least > 0 || most.is_some())
-        .then(|| format!("(?s:.{{{least},{}}})", most.map(|most| most.to_string()).unwrap_or_default()));
-    let format = schema["format"].as_str().and_then(format_regex);
-    let pattern = schema["pattern"].as_str().and_then(matching_whole);
-    let regexes = [length, format, pattern].into_iter().flatten();
-    regexes.fold(text.to_owned(), |all, regex| format!("{all} & /{}/", llguidance::regex_to_lark(&regex, "dw")))
+/// A terminal's body for the text of a string. What it cannot express is left to the check of the finished call.
+pub(super) enum StringText {
+    /// It holds no marker.
+    Plain(String),
+    /// It counts characters. Counting them while watching for every marker takes the lexer more states than it allows
+    /// itself, so this may hold markers, and its terminal must end at the first closing one.
+    Counted(String),
+}
+
+impl StringText {
+    /// The strings that `schema` allows. `plain` is the terminal for any text with no marker.
+    pub fn new(plain: &str, schema: &Value) -> Self {
+        let (least, most) = (schema["minLength"].as_u64().unwrap_or(0), schema["maxLength"].as_u64());
+        let parts = std::iter::once(schema).chain(schema["allOf"].as_array().into_iter().flatten());
+        let mut regexes: Vec<_> = parts.filter_map(|part| matching_whole(part["pattern"].as_str()?)).collect();
+        regexes.extend(schema["format"].as_str().and_then(format_regex));
+        let counts = least > 1 || most.is_some() || regexes.iter().any(|regex| regex.contains('{'));
+        if least > 0 || most.is_some() {
+            regexes.push(if counts { length_regex(least, most) } else { "(?s:.+)".into() });
+        }
+        let regexes = regexes.iter().map(|regex| format!("/{}/", llguidance::regex_to_lark(regex, "dw")));
+        match counts {
+            true => Self::Counted(regexes.collect::<Vec<_>>().join(" & ")),
+            false => Self::Plain(regexes.fold(plain.to_owned(), |all, regex| format!("{all} & {regex}"))),
+        }
+    }
+}
+
+/// A string that is too short must not be made up by its closing marker, which starts with `</` or `<|`, nor by the line
+/// breaks that some forms put around it.
+fn length_regex(least: u64, most: Option<u64>) -> String {
+    const INNER: &str = "([^<]|<[^/|])";
+    const OUTER: &str = r"([^<\n]|<[^/|])";
+    let required = match least {
+        0 => String::new(),
+        1 => OUTER.into(),
+        _ => format!("{OUTER}{INNER}{{{}}}{OUTER}", least - 2),
+    };
+    format!("{required}(?s:.{{0,{}}})", most.map(|most| most.saturating_sub(least).to_string()).unwrap_or_default())
 }
 
 fn format_regex(format: &str) -> Option<String> {

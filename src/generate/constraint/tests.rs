@@ -242,6 +242,13 @@ fn wide_and_unusual_schemas_are_held_in_every_notation() {
         (only(pair), r#"{"a": [1, "x", {"b": [null]}]}"#, r#"{"a": [1]}"#),
         (only(json!({ "type": "string", "format": "date" })), r#"{"a": "2026-02-03"}"#, r#"{"a": "Monday"}"#),
         (only(json!({ "type": "string", "pattern": "^a/|b$" })), r#"{"a": "xb"}"#, r#"{"a": "bx"}"#),
+        (only(json!({ "type": "string", "minLength": 1 })), r#"{"a": "<b>"}"#, r#"{"a": ""}"#),
+        (
+            only(json!({ "type": "string", "minLength": 3, "maxLength": 20000 })),
+            r#"{"a": "<b>c</b>"}"#,
+            r#"{"a": "ab"}"#,
+        ),
+        (only(json!({ "type": ["string", "null"], "maxLength": 3 })), r#"{"a": null}"#, r#"{"a": "abcde"}"#),
         (only(json!({ "enum": ["north", null] })), r#"{"a": null}"#, r#"{"a": "nor"}"#),
         (only(json!({ "type": "number", "exclusiveMinimum": 0, "maximum": 0.5 })), r#"{"a": 0.25}"#, r#"{"a": 0}"#),
     ] {
