@@ -143,8 +143,7 @@ impl<'a> Checker<'a> {
 
     pub fn finds(&mut self, pattern: PatternId, text: &str) -> Checked<bool> {
         let pattern = &self.graph.patterns[pattern];
-        // Backtracking can take far longer than the text's length suggests.
-        self.spend((1 + text.len()) * pattern.steps_per_byte + if pattern.is_regular { 0 } else { 1000 })?;
+        self.spend(pattern.steps(text.len()))?;
         pattern.is_found_in(text).ok_or(Fault::TooHard)
     }
 

@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 use serde_json::{Value, json};
 
 use super::graph::{Bound, Node, float};
-use super::simplify::{Simplifier, any_of};
+use super::simplify::Simplifier;
 use crate::Result;
 
 /// The largest bound that llguidance takes. It is below 2^63, and has the same digits as an integer and as a float.
@@ -44,31 +44,33 @@ pub(super) fn merge(simplifier: &mut Simplifier<'_>, nodes: &[&Node], integer: b
         }
         return Ok(if holds_middle { json!({ "enum": [middle] }) } else { false.into() });
     }
+    let mut digits = 0;
     for (keyword, bound) in [("minimum", low), ("maximum", high)] {
         // A float type's limits are left to the check, since a bounded number can have no exponent.
         if bound.abs() <= if integer { LARGEST } else { 1e17 } {
             schema[keyword] = if bound.fract() == 0.0 { (bound as i64).into() } else { bound.into() };
-            // Each digit of a bound adds about this much to the pattern that llguidance makes of the range.
-            simplifier.count_parts(0, 16 * bound.to_string().len())?;
+            digits += bound.to_string().len();
         } else {
             simplifier.relaxed |= bound.is_finite();
         }
     }
 
     let steps: Vec<f64> = nodes.iter().filter_map(|node| node.number.multiple_of.as_ref()).map(float).collect();
-    if steps.is_empty() {
-        let short = if integer { Vec::new() } else { short_decimals(low, high) };
-        simplifier.count_parts(short.len().min(1), 0)?;
-        return Ok(any_of(vec![schema, if short.is_empty() { false.into() } else { json!({ "enum": short }) }]));
-    }
     match common_multiple(&steps) {
+        _ if steps.is_empty() => {}
         Some((step, scale)) if (low * scale / step - 1e-9).ceil() > (high * scale / step + 1e-9).floor() => {
             return Ok(false.into());
         }
         Some((step, scale)) => schema["multipleOf"] = (step / scale).into(),
         None => simplifier.relaxed = true,
     }
-    Ok(schema)
+    let short = if integer || schema.get("multipleOf").is_some() { Vec::new() } else { short_decimals(low, high) };
+    if !short.is_empty() {
+        simplifier.count_parts(1, 0)?;
+        schema = json!({ "anyOf": [schema, { "enum": short }] });
+    }
+    // Each digit of a bound adds about 16 bytes to the pattern that llguidance makes of the range.
+    if digits == 0 { Ok(schema) } else { simplifier.costly_leaf(schema, 16 * digits) }
 }
 
 /// `bound` as a lower one: an upper bound is negated.

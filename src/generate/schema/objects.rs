@@ -38,9 +38,11 @@ pub(super) fn merge(simplifier: &mut Simplifier<'_>, nodes: &[&Node], forbidden:
         return Err(past_limit(MOST_PROPERTIES, "properties in one object"));
     }
 
+    simplifier.checker.spend(names.len().pow(2) / 2)?;
+
     let mut properties = Map::new();
     for &name in &names {
-        simplifier.count_parts(0, name.len())?;
+        simplifier.count_parts(1, name.len())?;
         let (mut roots, mut is_allowed) = (Vec::new(), !forbidden.contains(&name));
         for rules in &all {
             roots.extend(simplifier.checker.property_nodes(rules, name)?);
@@ -70,6 +72,7 @@ pub(super) fn merge(simplifier: &mut Simplifier<'_>, nodes: &[&Node], forbidden:
         size = Count::default();
     }
 
+    simplifier.count_repeats(size)?;
     let mut schema = json!({ "type": "object" });
     schema["properties"] = properties.into();
     schema["required"] = required.into();
@@ -90,6 +93,7 @@ fn allowed_names(simplifier: &mut Simplifier<'_>, name_rules: &[NodeId]) -> Resu
         return Ok(Names::Any);
     }
     let schema = simplifier.inline(name_rules, Types::STRING)?;
+    let schema = simplifier.followed(&schema).clone();
     if schema == json!({ "type": "string" }) {
         return Ok(Names::Any);
     }
@@ -157,5 +161,6 @@ fn other_properties(
 /// Whether llguidance takes these patterns of names. It needs to see that no name matches two.
 fn holds(simplifier: &mut Simplifier<'_>, patterns: &[&str]) -> Result<bool> {
     let patterns: Map<String, Value> = patterns.iter().map(|&pattern| (pattern.to_owned(), true.into())).collect();
+    simplifier.count_parts(0, patterns.keys().map(String::len).sum())?;
     simplifier.grammar_holds(&json!({ "type": "object", "patternProperties": patterns }))
 }

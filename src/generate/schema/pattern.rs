@@ -1,5 +1,6 @@
 //! A schema's regular expressions, which are JavaScript's: for checking a string, and for the grammar.
 
+use std::fmt::Display;
 use std::sync::LazyLock;
 
 use fancy_regex::RegexBuilder;
@@ -11,10 +12,14 @@ use crate::Result;
 /// The longest that zod writes has under 1,000 bytes.
 const LONGEST_PATTERN: usize = 4096;
 const MOST_PATTERN_BYTES: usize = 16 << 10;
-/// The sizes within which a pattern is compiled, in turn. The first that is enough is charged.
-const COMPILED_SIZES: [usize; 4] = [16 << 10, 128 << 10, 1 << 20, 8 << 20];
+/// The ways in which a pattern is compiled, in turn: the limit on an automaton's bytes, and whether repeats are counted
+/// as it runs. An automaton has a copy of `\p{L}` for each repeat in `\p{L}{1,255}`.
+const ATTEMPTS: [(usize, bool); 5] =
+    [(16 << 10, false), (128 << 10, false), (1 << 20, false), (128 << 10, true), (8 << 20, false)];
 pub(super) const MOST_COMPILED_BYTES: usize = 32 << 20;
 const MOST_BACKTRACKS: usize = 100_000;
+/// A group that matches nothing can be repeated with no backtracking, so the repeats of groups have their own limit.
+const MOST_GROUP_REPEATS: usize = 10_000;
 
 /// The formats that are left to llguidance. Any that is neither here nor in [`of_format`] is only a remark.
 pub(super) const GRAMMAR_FORMATS: [&str; 6] = ["duration", "email", "hostname", "ipv4", "ipv6", "uri"];
@@ -57,7 +62,8 @@ pub(super) struct Budget {
 pub(super) struct Pattern {
     regex: fancy_regex::Regex,
     /// The work of matching one byte, for a pattern of this size.
-    pub steps_per_byte: usize,
+    steps_per_byte: usize,
+    backtracks: bool,
     /// Patterns with no look-around, all of which are found in any string that this is found in.
     pub for_grammar: Vec<String>,
     /// Whether the reverse holds too.
@@ -75,29 +81,45 @@ impl Pattern {
             return Err(past_limit(MOST_PATTERN_BYTES, "bytes in all its patterns"));
         }
         let translation = Translation::of(source);
-        let mut outcome = Err(past_limit(MOST_COMPILED_BYTES, "bytes of compiled patterns"));
-        for size in COMPILED_SIZES {
-            // The limit holds for each stretch that is compiled by itself: in and between the irregular parts.
-            let charge = size * (1 + 2 * translation.irregular_parts);
-            if budget.compiled_bytes + charge > MOST_COMPILED_BYTES {
+        let unusable = |why: &dyn Display| refusal(format_args!("has a pattern at {place} that {why}"));
+        if translation.folds_a_wide_class() {
+            return Err(unusable(&"ignores case in a class of Unicode, which takes too long; remove the flag i"));
+        }
+        let mut cause = String::from("its groups repeat too often");
+        for (size, counting) in ATTEMPTS {
+            let backtracks = counting || translation.irregular_parts > 0;
+            if backtracks && translation.group_repeats > MOST_GROUP_REPEATS {
+                continue;
+            }
+            // The size holds for each stretch that is compiled by itself. A look-ahead at the end makes every class one.
+            let stretches = if counting { 8 + translation.classes.len() } else { 1 + 2 * translation.irregular_parts };
+            let whole = if counting { &format!(r"(?:{})(?![^\s\S])", translation.whole) } else { &translation.whole };
+            if budget.compiled_bytes + size * stretches > MOST_COMPILED_BYTES {
                 return Err(past_limit(MOST_COMPILED_BYTES, "bytes of compiled patterns"));
             }
-            let mut builder = RegexBuilder::new(&translation.whole);
+            let mut builder = RegexBuilder::new(whole);
             builder.delegate_size_limit(size).delegate_dfa_size_limit(size).backtrack_limit(MOST_BACKTRACKS);
             match builder.build() {
                 Ok(regex) => {
-                    budget.compiled_bytes += charge;
+                    budget.compiled_bytes += size * stretches;
+                    let steps_per_byte = size * stretches / ATTEMPTS[0].0;
                     let is_regular = translation.irregular_parts == 0;
-                    let steps_per_byte = charge / COMPILED_SIZES[0];
-                    return Ok(Self { regex, steps_per_byte, is_regular, for_grammar: translation.for_grammar() });
+                    let for_grammar = translation.for_grammar();
+                    return Ok(Self { regex, steps_per_byte, backtracks, for_grammar, is_regular });
                 }
-                Err(error) => {
-                    outcome =
-                        Err(refusal(format_args!("has a pattern at {place} that is malformed or too large: {error}")));
+                Err(error @ fancy_regex::Error::ParseError(..)) => {
+                    return Err(unusable(&format!("is malformed: {error}")));
                 }
+                Err(error) => cause = error.to_string(),
             }
         }
-        outcome
+        Err(unusable(&format!("is malformed or too large: {cause}")))
+    }
+
+    /// The work of a search in a text of `bytes`. With backtracking, the text may be read again from each place.
+    pub fn steps(&self, bytes: usize) -> usize {
+        let rereading = if self.backtracks { 4000 + bytes.saturating_mul(bytes) / 64 } else { 0 };
+        ((1 + bytes) * self.steps_per_byte).saturating_add(rereading)
     }
 
     /// Whether the pattern is found anywhere in `text`, or `None` if that takes too long to tell.
@@ -118,12 +140,16 @@ struct Translation {
     leading: Vec<String>,
     /// Whether the pattern is a choice at its top level, so that `leading` binds only its first option.
     is_choice: bool,
+    /// Each class and escape, and each dot.
+    classes: Vec<String>,
+    /// The product of the least counts of all groups that have one, as in `(ab){3,5}`.
+    group_repeats: usize,
 }
 
 impl Translation {
     fn of(mut source: &str) -> Self {
         static COUNTS: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\A\{[0-9]+(,[0-9]*)?\}").expect("a constant"));
-        let mut translation = Self::default();
+        let mut translation = Self { group_repeats: 1, ..Self::default() };
         let mut depth = 0_usize;
         // The depth outside the look-around that is open, and where in `whole` it starts.
         let mut look_around: Option<(usize, usize)> = None;
@@ -142,6 +168,7 @@ impl Translation {
                 _ => (first.to_string(), &source[first.len_utf8()..]),
             };
             source = rest;
+            translation.note_size(first, &piece);
             translation.whole += &piece;
             translation.is_choice |= first == '|' && depth == 0;
             depth = (depth + usize::from(first == '(')).saturating_sub(usize::from(first == ')'));
@@ -164,6 +191,24 @@ impl Translation {
             }
         }
         translation
+    }
+
+    /// Takes account of `piece`, which came from source that starts with `first`, and is about to join `whole`.
+    fn note_size(&mut self, first: char, piece: &str) {
+        if matches!(first, '[' | '\\' | '.') {
+            self.classes.push(piece.to_owned());
+        } else if first == '{' && self.whole.ends_with([')', '}']) {
+            let least = piece[1..].split([',', '}']).next().and_then(|least| least.parse().ok());
+            self.group_repeats = self.group_repeats.saturating_mul(least.unwrap_or(1_usize).max(1));
+        }
+    }
+
+    /// JavaScript has no `(?i)`, but pydantic's patterns may. Case is folded one character of a class at a time.
+    fn folds_a_wide_class(&self) -> bool {
+        static FLAG: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\(\?[a-zA-Z\s]*i").expect("a constant"));
+        static WIDE: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new(r"\\[pP]|\[.*(\\[xuUS]|\[:?\^|[^\x00-\x{7FF}])").expect("a constant"));
+        FLAG.is_match(&self.whole) && self.classes.iter().any(|class| WIDE.is_match(&class.replace('\n', "")))
     }
 
     /// A leading look-ahead is a second pattern that the string must match.

@@ -16,13 +16,15 @@ use crate::{Error, Result};
 
 /// How deep parts may lie within each other, through references too. llguidance recurses just as deep.
 const DEEPEST: usize = 256;
-/// The parts of the result, each value of an `enum` among them. llguidance refuses at about half as many again.
+/// The parts of the result, with each property's name and each value of an `enum`.
 const MOST_PARTS: usize = 12_000;
 /// The bytes of the result's property names, `enum` values and patterns.
 const MOST_LITERAL_BYTES: usize = 256 << 10;
 const MOST_STEPS: usize = 1_000_000;
 /// How many distinct parts llguidance may be asked to try.
 const MOST_TRIALS: usize = 256;
+/// How often a pattern or a range is written out, and so compiled, before it becomes a reference.
+const MOST_COPIES: usize = 4;
 /// No answer has this many items or characters, so a larger maximum is left out, and a larger minimum cannot be met.
 const LARGEST_COUNT: usize = 1 << 20;
 
@@ -42,6 +44,7 @@ pub(super) fn simplify(graph: &Graph) -> Result<Simplified> {
         definitions: Map::new(),
         names: HashMap::new(),
         trials: HashMap::new(),
+        leaves: HashMap::new(),
         depth: 0,
         parts: 0,
         literal_bytes: 0,
@@ -75,6 +78,8 @@ pub(super) struct Simplifier<'a> {
     /// The name in `definitions` of each list of nodes that is there.
     names: HashMap<Vec<NodeId>, String>,
     trials: HashMap<String, bool>,
+    /// For the text of each costly leaf, a number that names it, and how often it has been used.
+    leaves: HashMap<String, (usize, usize)>,
     depth: usize,
     parts: usize,
     literal_bytes: usize,
@@ -109,7 +114,7 @@ impl<'a> Simplifier<'a> {
             }
         };
         self.count_parts(1, 0)?;
-        Ok(if self.definitions[&name] == false { false.into() } else { json!({ "$ref": format!("#/$defs/{name}") }) })
+        Ok(if self.definitions[&name] == false { false.into() } else { reference(&name) })
     }
 
     /// As [`part`](Self::part), but written out in place, and for values of `types` alone.
@@ -236,6 +241,7 @@ impl<'a> Simplifier<'a> {
                 break;
             }
         }
+        self.count_repeats(length)?;
         let mut schema = json!({ "type": "array" });
         let rest = items.pop().expect("the range is not empty");
         if !items.is_empty() {
@@ -243,6 +249,12 @@ impl<'a> Simplifier<'a> {
         }
         schema["items"] = rest;
         Ok(with_count(schema, length, ["minItems", "maxItems"]))
+    }
+
+    /// llguidance counts items and properties with a few rules for each bit of the count.
+    pub fn count_repeats(&mut self, count: Count) -> Result<()> {
+        let bits = |count: usize| count.clamp(1, LARGEST_COUNT).ilog2() as usize;
+        self.count_parts(2 * (bits(count.least) + count.most.map_or(0, bits)), 0)
     }
 
     pub fn count_parts(&mut self, parts: usize, literal_bytes: usize) -> Result<()> {
@@ -257,10 +269,29 @@ impl<'a> Simplifier<'a> {
         Ok(())
     }
 
+    /// `schema`, which has no references and costs llguidance as much as `bytes` of literals, or a reference to it.
+    pub fn costly_leaf(&mut self, schema: Value, bytes: usize) -> Result<Value> {
+        let next_number = self.leaves.len();
+        let (number, uses) = self.leaves.entry(schema.to_string()).or_insert((next_number, 0));
+        *uses += 1;
+        if *uses <= MOST_COPIES {
+            return self.count_parts(0, bytes).map(|()| schema);
+        }
+        let name = format!("leaf{number}");
+        self.definitions.entry(&name).or_insert(schema);
+        Ok(reference(&name))
+    }
+
+    /// What `schema` refers to, or else `schema` itself.
+    pub fn followed<'s>(&'s self, schema: &'s Value) -> &'s Value {
+        let name = schema["$ref"].as_str().and_then(|target| target.rsplit('/').next());
+        name.map_or(schema, |name| &self.definitions[name])
+    }
+
     /// Whether llguidance compiles `schema`, which has no references. It gives up on patterns that are hard for it.
     pub fn grammar_holds(&mut self, schema: &Value) -> Result<bool> {
         let text = schema.to_string();
-        self.count_parts(0, text.len())?;
+        self.checker.spend(1 + text.len() / 64)?;
         if let Some(&holds) = self.trials.get(&text) {
             return Ok(holds);
         }
@@ -274,8 +305,12 @@ impl<'a> Simplifier<'a> {
     }
 }
 
+fn reference(name: &str) -> Value {
+    json!({ "$ref": format!("#/$defs/{name}") })
+}
+
 /// The schema of a value that meets any of `options`.
-pub(super) fn any_of(mut options: Vec<Value>) -> Value {
+fn any_of(mut options: Vec<Value>) -> Value {
     options.retain(|option| option != false);
     match options.len() {
         0 => false.into(),

@@ -32,7 +32,9 @@ pub(super) fn merge(simplifier: &mut Simplifier<'_>, nodes: &[&Node]) -> Result<
     ] {
         let schema = string(length, format, patterns);
         if (format.is_some() || !patterns.is_empty()) && simplifier.grammar_holds(&schema)? {
-            return Ok(schema);
+            // The longest of llguidance's own patterns for a format has about a kilobyte.
+            let bytes = patterns.concat().len() + format.map_or(0, |_| 1000);
+            return simplifier.costly_leaf(schema, bytes);
         }
         simplifier.relaxed = true;
     }

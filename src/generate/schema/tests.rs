@@ -98,6 +98,17 @@ fn what_pydantic_writes_is_enforced() {
 }
 
 #[test]
+fn a_pattern_or_a_range_that_is_used_often_is_held_each_time() {
+    for (item, good, bad) in [
+        (json!({ "type": "string", "pattern": "^a$" }), r#""a""#, r#""b""#),
+        (json!({ "type": "integer", "maximum": 5 }), "5", "6"),
+    ] {
+        let list = |last| format!("[{}{last}]", format!("{good},").repeat(9));
+        assert_enforced(json!({ "type": "array", "prefixItems": vec![item; 10] }), &[&list(good)], &[&list(bad)]);
+    }
+}
+
+#[test]
 fn patterns_are_read_as_javascript_reads_them() {
     for (pattern, good, bad) in [
         (r"^[\w-.]+$", "a-.", "é"),
@@ -108,6 +119,8 @@ fn patterns_are_read_as_javascript_reads_them() {
         (r"^a{,2}b{2}$", "a{,2}bb", "aabb"),
         (r"^\p{Lu}\d$", "É1", "É١"),
         (r"^(?=.*[A-Z])(?=.*\d).{3,}$", "aB1", "ab1"),
+        (r"^\p{L}{2,255}$", "Éa", "É"),
+        ("(?i)^[a-c]+$", "aB", "d"),
         ("b", "abc", "ac"),
     ] {
         let [good, bad] = [good, bad].map(|text| json!(text).to_string());
@@ -220,6 +233,8 @@ fn schemas_past_a_limit_are_refused() {
         (patterns(100, &|index| format!("{index}{}", "a".repeat(1000))), "all its patterns"),
         (patterns(300, &|index| index.to_string()), "uses of patterns"),
         (json!({ "pattern": "((a{999}){999}){999}" }), "too large"),
+        (json!({ "pattern": "(((?:(?=a)){999}){999}){999}" }), "repeat too often"),
+        (json!({ "pattern": r"(?i)[\x00-\x{10FFFF}]" }), "ignores case"),
     ] {
         let message = refusal(schema);
         assert!(message.contains(expected), "{expected}: {message}");
