@@ -190,7 +190,8 @@ impl TextValue {
         } else if in_place && self.was_left_open(*cursor, layout, schema, arguments)? {
             // The form's own line break and one that ends the value cannot be told apart.
             let lined = self.padded || self.on_new_line;
-            require(!self.quotes_a_call && !(self.kinds.allow_string() && lined && so_far.ends_with("\n\n")))?;
+            let end_is_unclear = self.kinds.allow_string() && lined && so_far.ends_with("\n\n");
+            require(!self.quotes_a_call && !end_is_unclear)?;
             self.finish(before, lined, &mut arguments.json)?;
             return Ok(true);
         }

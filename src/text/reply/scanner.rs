@@ -205,7 +205,8 @@ impl Scanner {
         parts: &mut Vec<Parsed>,
     ) -> Step<bool> {
         let anywhere = !form.label.is_empty();
-        if !cursor.eat(form.close)? && !(anywhere && cursor.eat(form.open)?) {
+        let is_marker = cursor.eat(form.close)? || (anywhere && cursor.eat(form.open)?);
+        if !is_marker {
             return Ok(false);
         }
         let next = cursor.after_space()?;
