@@ -47,6 +47,8 @@ fn grammars_drawn_on_other_threads_give_the_same_answers_and_end_no_stream() {
     let words: Vec<_> = (0..2500_u64).map(|index| format!("{:07x}", index * 2_654_435_761 % (1 << 28))).collect();
     let schemas = [
         json!({ "type": "string", "pattern": format!("^({})+$", words.join("|")) }),
+        // This one is short, and its automaton is vast.
+        json!({ "type": "string", "pattern": "^.*[a-m].{60}[n-z ].{40}$" }),
         json!({ "type": "array", "items": { "enum": words[..50] }, "minItems": 9 }),
         json!({ "type": "object", "properties": { "a": { "type": "integer" } }, "required": ["a"] }),
     ];
@@ -57,7 +59,7 @@ fn grammars_drawn_on_other_threads_give_the_same_answers_and_end_no_stream() {
         (reply.status, reply.body.parse::<Value>().unwrap()["choices"].take())
     };
     let alone = requests.each_ref().map(|request| outcome(server.send(CHAT, request)));
-    assert!(matches!(alone.each_ref().map(|(status, _)| status), [200 | 400, 200, 200]), "{alone:?}");
+    assert!(matches!(alone.each_ref().map(|(status, _)| status), [200 | 400, 200 | 400, 200, 200]), "{alone:?}");
     let _long = server.send(COMPLETIONS, &endless(false));
     server.wait_for_more_tokens();
     assert_eq!(requests.each_ref().map(|request| server.send(CHAT, request)).map(outcome), alone);
