@@ -87,8 +87,12 @@ def history(letters: str) -> list[Json]:
             unanswered = [next(ids) for _ in range(2 if letter == "C" else 1)]
             arguments = ('{"city": "' + next(words) + ("" if letter == "b" else '"}') for _ in unanswered)
             functions = [{"name": "weather", "arguments": text} for text in arguments]
-            calls = [{"type": "function", "id": id_, "function": it} for id_, it in zip(unanswered, functions, strict=True)]
-            messages.append({"role": "assistant", "content": next(words) if letter == "t" else None, "tool_calls": calls})
+            calls = [
+                {"type": "function", "id": id_, "function": it} for id_, it in zip(unanswered, functions, strict=True)
+            ]
+            messages.append(
+                {"role": "assistant", "content": next(words) if letter == "t" else None, "tool_calls": calls}
+            )
     return messages
 
 
