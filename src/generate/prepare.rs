@@ -124,7 +124,8 @@ impl Preparer {
         generator.top_logprobs = request.logprobs;
         generator.stop_tokens.clone_from(&request.stop_tokens);
         generator.stop_tokens.sort_unstable();
-        if request.sampling.ignore_end {
+        // A grammar may allow nothing but the end.
+        if request.sampling.ignore_end && generator.constraint.is_none() {
             generator.forbid_ends(tokenizer);
         }
         Ok(Prepared { generator, reader })

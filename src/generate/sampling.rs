@@ -27,7 +27,7 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// Token ids, and what to add to their logits. Negative infinity forbids a token.
     pub logit_bias: Vec<(u32, f32)>,
-    /// Forbids the tokens with which the model ends an answer.
+    /// Forbids the tokens with which the model ends an answer, unless a schema or a call holds it to a grammar.
     pub ignore_end: bool,
     /// The same seed gives the same tokens. `None` takes a random one.
     pub seed: Option<u64>,

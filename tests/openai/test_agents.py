@@ -162,7 +162,7 @@ def test_a_form_of_call_that_is_not_known_is_refused(recite, form):
 def test_other_ways_to_require_a_call(recite, choice):
     client = recite(["Prose."], THINKS, fallback=json_call(room="attic"))
     untyped = {"function": tool()["function"]}
-    reply = chat(client, "Go on.", extra_body={"tools": [untyped], "tool_choice": choice})
+    reply = chat(client, "Go on.", extra_body={"tools": [untyped], "tool_choice": choice, "ignore_eos": True})
     assert arguments(reply.choices[0]) == [{"room": "attic"}]
 
 

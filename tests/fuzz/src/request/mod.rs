@@ -13,8 +13,8 @@ use widelane::{LoadOptions, Model};
 
 /// After this many tokens the made-up model wants only to end.
 const LONGEST_WISH: usize = 60;
-/// A grammar can forbid the end, and then this cuts the answer off.
 const CONTEXT: usize = 4096;
+/// A grammar can forbid the end, and then this cuts the answer off.
 const MOST_TOKENS: usize = 150;
 
 /// How each template shows a call of `f`, and how it opens the model's turn.
@@ -31,7 +31,8 @@ const FORMS: [(&str, &str); 6] = [
         "",
     ),
     (
-        r#"<|tool_call>call:{{ f.name }}{{ '{' }}{% for k, v in f.arguments | items %}{{ k }}:<|"|>{{ v }}<|"|>{{ ',' if not loop.last }}{% endfor %}}<tool_call|>"#,
+        "<|tool_call>call:{{ f.name }}{{ '{' }}{% for k, v in f.arguments | items %}{{ k }}:\
+         {{ '<|\"|>' ~ v ~ '<|\"|>' if v is string else v }}{{ ',' if not loop.last }}{% endfor %}}<tool_call|>",
         "{# <channel|> #}",
     ),
     ("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", "{# [/THINK] #}"),
@@ -65,7 +66,8 @@ pub fn check(input: &[u8]) -> bool {
     let (chat, raw) = (kind % 8 != 1, kind == u8::MAX);
     // Few strings of bytes are JSON, so most inputs are read as the choices that make a body.
     let body = if raw { rest.to_vec() } else { body::make(chat, &mut Unstructured::new(rest)).into_bytes() };
-    if std::env::var_os("WIDELANE_FUZZ_SHOW").is_some() {
+    let shows = std::env::var_os("WIDELANE_FUZZ_SHOW").is_some();
+    if shows {
         eprintln!("{}", String::from_utf8_lossy(&body));
     }
     match TRIALS[usize::from(form) % FORMS.len()].answer(chat, &body, made_up_model(wishes)) {
@@ -74,6 +76,9 @@ pub fn check(input: &[u8]) -> bool {
             true
         }
         Err((status, reason)) => {
+            if shows {
+                eprintln!("refused: {reason}");
+            }
             assert!(status == 400, "{status}: {reason}");
             assert!(!reason.contains(body::SECRET), "{reason}");
             false
@@ -100,5 +105,15 @@ fn assert_calls_are_objects(reply: &Value) {
     for call in reply["choices"][0]["message"]["tool_calls"].as_array().into_iter().flatten() {
         let arguments = call["function"]["arguments"].as_str().unwrap();
         assert!(arguments.starts_with('{') && arguments.ends_with('}'), "{call}");
+    }
+}
+
+/// A template whose form is refused would leave that form's grammar untried.
+#[test]
+fn every_template_can_call_a_tool() {
+    let body = br#"{"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "tool_choice": "required",
+        "tools": [{"type": "function", "function": {"name": "f"}}]}"#;
+    for trial in TRIALS.iter() {
+        trial.answer(true, body, made_up_model(0)).unwrap();
     }
 }
