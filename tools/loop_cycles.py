@@ -1,6 +1,6 @@
 """Estimate each GEMM inner loop's cycles with llvm-mca, against the limit of the CPU's integer multipliers.
 
-    python3 tools/loop_cycles.py target/release/widelane [--types Q4_K,Q6_K] [--show AVX2:Q4_K]
+    python3 tools/loop_cycles.py target/release/widelane [--types Q4_K,Q6_K] [--show avx2:Q4_K]
 
 Takes an x86-64 or an AArch64 binary, and needs llvm-objdump and llvm-mca (Debian's llvm-22). The figures come from a
 cycle model, not from hardware. A loop's limit is the time that the same model gives its multiplies alone.
@@ -12,13 +12,14 @@ import subprocess
 from typing import NamedTuple
 
 TARGETS = {  # kernel family: triple, multiply instructions, CPU models
-    "AVX2": ("x86_64", "vpmaddubsw", ["znver3", "skylake"]),
-    "AVXVNNI": ("x86_64", "vpdpbusd", ["alderlake"]),
-    "AVX512VNNI": ("x86_64", "vpdpbusd", ["sapphirerapids", "znver4"]),
-    "NEON": ("aarch64", "smlal2?|smull2?", ["cortex-a53"]),
-    "DOTPROD": ("aarch64", "sdot", ["neoverse-n1", "neoverse-v2"]),
-    "I8MM": ("aarch64", "smmla", ["neoverse-v2"]),
+    "avx2": ("x86_64", "vpmaddubsw", ["znver3", "skylake"]),
+    "avxvnni": ("x86_64", "vpdpbusd", ["alderlake"]),
+    "avx512vnni": ("x86_64", "vpdpbusd", ["sapphirerapids", "znver4"]),
+    "neon": ("aarch64", "smlal2?|smull2?", ["cortex-a53"]),
+    "dotprod": ("aarch64", "sdot", ["neoverse-n1", "neoverse-v2"]),
+    "i8mm": ("aarch64", "smmla", ["neoverse-v2"]),
 }
+GEMM_SYMBOL = re.compile(rf"\s(_\S*?\d({'|'.join(TARGETS)})7KERNELS4GEMM\d(\w+?)17h\S+)$", re.M)
 BRANCH = re.compile(r"^(j\w+|b|b\.\w+|cbn?z|tbn?z)\s.*?0x([0-9a-f]+) <")
 SPILL = re.compile(r"[yz]mm.*\(%rsp\)|\(%rsp\).*[yz]mm|^(ld|st)\w*\s+q\d+.*\[(sp|x29)")
 UNPACK = re.compile(r"^(vpand|vpsrl|vpshufb|(and|ushr|tbl)\s+v)")
@@ -33,7 +34,7 @@ class Instruction(NamedTuple):
 def gemm_kernels(objdump: str, binary: str) -> dict[tuple[str, str], list[Instruction]]:
     table = subprocess.check_output([objdump, "--syms", binary], text=True)
     kernels = {}
-    for symbol, family, kind in re.findall(r"\s(_\S*?\d(" + "|".join(TARGETS) + r")_GEMM\d(\w+?)17h\S+)$", table, re.M):
+    for symbol, family, kind in GEMM_SYMBOL.findall(table):
         listing = subprocess.check_output(
             [
                 objdump,
@@ -105,7 +106,7 @@ def main() -> None:
             cycles = model(mca, triple, cpu, body, "Total Cycles") / ITERATIONS
             limit = model(mca, triple, cpu, multiplies, "Block RThroughput")
             counts = f"{len(body):12} {len(multiplies):11} {spills:7}"
-            print(f"{family.lower():11} {kind:8} {cpu:15} {counts} {cycles:7.1f} {limit:7.1f} {limit / cycles:6.0%}")
+            print(f"{family:11} {kind:8} {cpu:15} {counts} {cycles:7.1f} {limit:7.1f} {limit / cycles:6.0%}")
 
 
 if __name__ == "__main__":

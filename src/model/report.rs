@@ -5,7 +5,7 @@ use serde::Serialize;
 pub use super::MemoryNeed;
 use super::{LoadOptions, Logits, Model, Runner, Step};
 use crate::Result;
-use crate::cpu::{Choice, Dispatch, Isa, MATRIX_TYPES, Matrix, Operation, Signature};
+use crate::cpu::{Choice, Dispatch, Isa, MATRIX_TYPES, Matrix, Operation, Signature, type_note};
 pub use crate::cpu::{Host, Limits, Phase, Profile, ProfileRow, Threads, Timing};
 use crate::gguf::TensorType;
 pub use crate::offload::PluginRow;
@@ -77,7 +77,7 @@ fn add_note(reason: &mut String, note: &str) {
 }
 
 impl DispatchReport {
-    /// Runs this host's kernel for every tensor type on a small input.
+    /// Runs this host's kernel for every tensor type, and each float loop, on a small input.
     pub fn for_host(options: &LoadOptions) -> Result<Self> {
         options.check()?;
         let mut dispatch = Dispatch::new(options.isa, options.time_kernels, crate::os::cache_dir())?;
@@ -89,9 +89,9 @@ impl DispatchReport {
                 let row = report.matrix_row(ty, phase, Some((ran, 1)), dispatch.choice(ty, ran.phase));
                 report.tensors.push(row);
             }
-            Operation::ALL
-                .into_iter()
-                .for_each(|operation| report.add_operation(operation, phase, (loops.isa, 1), &loops));
+            for operation in Operation::ALL {
+                report.add_operation(operation, phase, (dispatch.try_operation(operation, phase), 1), &loops);
+            }
         }
         let mut survey = Survey::default();
         survey.choose(&options.offload, |plugin, row| {
@@ -162,9 +162,7 @@ impl DispatchReport {
             note("the prompt was read token by token");
             self.fault("the prompt was read token by token, by matvec; raise --batch".to_owned());
         }
-        if matches!(ty, TensorType::IQ3_S | TensorType::IQ3_XXS) {
-            note("widened to 4.25 bits, so as slow and as large as IQ4_XS");
-        }
+        note(type_note(ty));
         row
     }
 

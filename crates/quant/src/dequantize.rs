@@ -5,7 +5,7 @@
 
 use half::slice::HalfFloatSliceExt;
 
-use super::{f16_at, iq3_integers, u32_at};
+use super::{dequantizer, f16_at, iq3_integers, u32_at};
 use crate::TensorType;
 
 /// The value of each 4-bit code of IQ4_NL and IQ4_XS.
@@ -28,37 +28,10 @@ pub fn dequantize(ty: TensorType, bytes: &[u8], out: &mut [f32]) {
     dequantizer(ty).unwrap_or_else(|| panic!("{ty} has no dequantiser"))(bytes, out);
 }
 
-type Dequantizer = fn(&[u8], &mut [f32]);
+/// Expands whole blocks, which the caller has counted.
+pub type Dequantizer = fn(&[u8], &mut [f32]);
 
-fn dequantizer(ty: TensorType) -> Option<Dequantizer> {
-    Some(match ty {
-        TensorType::F32 => |bytes, out| each_block(bytes, out, |word, [value]| *value = f32::from_le_bytes(*word)),
-        TensorType::F16 => f16,
-        TensorType::BF16 => |bytes, out| each_block(bytes, out, bf16),
-        TensorType::Q4_0 => |bytes, out| each_block(bytes, out, q4_0),
-        TensorType::Q4_1 => |bytes, out| each_block(bytes, out, q4_1),
-        TensorType::Q5_0 => |bytes, out| each_block(bytes, out, q5_0),
-        TensorType::Q5_1 => |bytes, out| each_block(bytes, out, q5_1),
-        TensorType::Q8_0 => |bytes, out| each_block(bytes, out, q8_0),
-        TensorType::Q2_K => |bytes, out| each_block(bytes, out, q2_k),
-        TensorType::Q3_K => |bytes, out| each_block(bytes, out, q3_k),
-        TensorType::Q4_K => |bytes, out| each_block(bytes, out, q4_k),
-        TensorType::Q5_K => |bytes, out| each_block(bytes, out, q5_k),
-        TensorType::Q6_K => |bytes, out| each_block(bytes, out, q6_k),
-        TensorType::IQ4_NL => |bytes, out| each_block(bytes, out, iq4_nl),
-        TensorType::IQ4_XS => |bytes, out| each_block(bytes, out, iq4_xs),
-        TensorType::MXFP4 => |bytes, out| each_block(bytes, out, mxfp4),
-        TensorType::IQ3_S => {
-            |bytes, out| each_block(bytes, out, |block, out| iq3::<110>(TensorType::IQ3_S, block, out))
-        }
-        TensorType::IQ3_XXS => {
-            |bytes, out| each_block(bytes, out, |block, out| iq3::<98>(TensorType::IQ3_XXS, block, out))
-        }
-        _ => return None,
-    })
-}
-
-fn each_block<const BYTES: usize, const LEN: usize>(
+pub fn each_block<const BYTES: usize, const LEN: usize>(
     bytes: &[u8],
     out: &mut [f32],
     expand: impl Fn(&[u8; BYTES], &mut [f32; LEN]),
@@ -80,7 +53,7 @@ fn field<const BITS: usize, const STRIDE: usize>(bytes: &[u8], index: usize) -> 
     (byte >> (index / STRIDE % per_byte * BITS)) & ((1 << BITS) - 1)
 }
 
-fn f16(bytes: &[u8], out: &mut [f32]) {
+pub fn f16(bytes: &[u8], out: &mut [f32]) {
     // The bulk conversion is vectorised, but wants aligned halves.
     let mut halves = [half::f16::ZERO; 256];
     for (bytes, out) in bytes.chunks(2 * halves.len()).zip(out.chunks_mut(halves.len())) {
@@ -90,18 +63,22 @@ fn f16(bytes: &[u8], out: &mut [f32]) {
     }
 }
 
-fn bf16(block: &[u8; 2], [value]: &mut [f32; 1]) {
+pub fn f32(block: &[u8; 4], [value]: &mut [f32; 1]) {
+    *value = f32::from_le_bytes(*block);
+}
+
+pub fn bf16(block: &[u8; 2], [value]: &mut [f32; 1]) {
     *value = f32::from_bits(u32::from(u16::from_le_bytes(*block)) << 16);
 }
 
 /// d 2, codes 16.
-fn q4_0(block: &[u8; 18], out: &mut [f32; 32]) {
+pub fn q4_0(block: &[u8; 18], out: &mut [f32; 32]) {
     let d = f16_at(block, 0);
     fill(out, |i| d * (f32::from(field::<4, 16>(&block[2..], i)) - 8.0));
 }
 
 /// d 2, min 2, codes 16.
-fn q4_1(block: &[u8; 20], out: &mut [f32; 32]) {
+pub fn q4_1(block: &[u8; 20], out: &mut [f32; 32]) {
     let (d, min) = (f16_at(block, 0), f16_at(block, 2));
     fill(out, |i| d * f32::from(field::<4, 16>(&block[4..], i)) + min);
 }
@@ -112,25 +89,25 @@ fn five_bits(bytes: &[u8], index: usize) -> f32 {
 }
 
 /// d 2, fifth bits 4, low bits 16.
-fn q5_0(block: &[u8; 22], out: &mut [f32; 32]) {
+pub fn q5_0(block: &[u8; 22], out: &mut [f32; 32]) {
     let d = f16_at(block, 0);
     fill(out, |i| d * (five_bits(&block[2..], i) - 16.0));
 }
 
 /// d 2, min 2, fifth bits 4, low bits 16.
-fn q5_1(block: &[u8; 24], out: &mut [f32; 32]) {
+pub fn q5_1(block: &[u8; 24], out: &mut [f32; 32]) {
     let (d, min) = (f16_at(block, 0), f16_at(block, 2));
     fill(out, |i| d * five_bits(&block[4..], i) + min);
 }
 
 /// d 2, signed codes 32.
-fn q8_0(block: &[u8; 34], out: &mut [f32; 32]) {
+pub fn q8_0(block: &[u8; 34], out: &mut [f32; 32]) {
     let d = f16_at(block, 0);
     fill(out, |i| d * f32::from(block[2 + i] as i8));
 }
 
 /// Scale and min of each 16 values 16, codes 64, d 2, dmin 2.
-fn q2_k(block: &[u8; 84], out: &mut [f32; 256]) {
+pub fn q2_k(block: &[u8; 84], out: &mut [f32; 256]) {
     let (d, dmin) = (f16_at(block, 80), f16_at(block, 82));
     for (sub, out) in out.chunks_exact_mut(16).enumerate() {
         let (scale, min) = (d * f32::from(block[sub] & 15), dmin * f32::from(block[sub] >> 4));
@@ -139,7 +116,7 @@ fn q2_k(block: &[u8; 84], out: &mut [f32; 256]) {
 }
 
 /// Third bits 32, low bits 64, low and high bits of the scale of each 16 values 8 + 4, d 2.
-fn q3_k(block: &[u8; 110], out: &mut [f32; 256]) {
+pub fn q3_k(block: &[u8; 110], out: &mut [f32; 256]) {
     let d = f16_at(block, 108);
     let code = |index| field::<2, 32>(&block[32..], index) | field::<1, 32>(block, index) << 2;
     for (sub, out) in out.chunks_exact_mut(16).enumerate() {
@@ -164,19 +141,19 @@ fn scaled_with_mins(block: &[u8], out: &mut [f32; 256], code: impl Fn(usize) -> 
 }
 
 /// Scales 16, codes 128.
-fn q4_k(block: &[u8; 144], out: &mut [f32; 256]) {
+pub fn q4_k(block: &[u8; 144], out: &mut [f32; 256]) {
     scaled_with_mins(block, out, |index| field::<4, 32>(&block[16..], index));
 }
 
 /// Scales 16, fifth bits 32, low bits 128.
-fn q5_k(block: &[u8; 176], out: &mut [f32; 256]) {
+pub fn q5_k(block: &[u8; 176], out: &mut [f32; 256]) {
     scaled_with_mins(block, out, |index| {
         field::<4, 32>(&block[48..], index) | field::<1, 32>(&block[16..], index) << 4
     });
 }
 
 /// Low bits 128, high bits 64, a signed scale for each 16 values 16, d 2.
-fn q6_k(block: &[u8; 210], out: &mut [f32; 256]) {
+pub fn q6_k(block: &[u8; 210], out: &mut [f32; 256]) {
     let d = f16_at(block, 208);
     let code = |index| field::<4, 64>(block, index) | field::<2, 32>(&block[128..], index) << 4;
     for (sub, out) in out.chunks_exact_mut(16).enumerate() {
@@ -191,12 +168,12 @@ fn look_up(table: &[i8; 16], scale: f32, codes: &[u8], out: &mut [f32]) {
 }
 
 /// d 2, codes 16.
-fn iq4_nl(block: &[u8; 18], out: &mut [f32; 32]) {
+pub fn iq4_nl(block: &[u8; 18], out: &mut [f32; 32]) {
     look_up(&IQ4_VALUES, f16_at(block, 0), &block[2..], out);
 }
 
 /// d 2, high and low bits of the scale of each 32 values 2 + 4, codes 128.
-fn iq4_xs(block: &[u8; 136], out: &mut [f32; 256]) {
+pub fn iq4_xs(block: &[u8; 136], out: &mut [f32; 256]) {
     let d = f16_at(block, 0);
     for (sub, out) in out.chunks_exact_mut(32).enumerate() {
         let scale = field::<4, 1>(&block[4..], sub) | field::<2, 1>(&block[2..], sub) << 4;
@@ -205,7 +182,7 @@ fn iq4_xs(block: &[u8; 136], out: &mut [f32; 256]) {
 }
 
 /// Exponent 1, codes 16.
-fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
+pub fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
     // 2^(exponent - 128): the extra halving undoes the table's doubling. The two smallest are subnormal.
     let bits = match u32::from(block[0]) {
         exponent @ 0..2 => 1 << (21 + exponent),
@@ -214,7 +191,15 @@ fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
     look_up(&MXFP4_VALUES, f32::from_bits(bits), &block[1..], out);
 }
 
-fn iq3<const BYTES: usize>(ty: TensorType, block: &[u8; BYTES], out: &mut [f32; 256]) {
+pub fn iq3_s(block: &[u8; 110], out: &mut [f32; 256]) {
+    iq3(TensorType::IQ3_S, block, out);
+}
+
+pub fn iq3_xxs(block: &[u8; 98], out: &mut [f32; 256]) {
+    iq3(TensorType::IQ3_XXS, block, out);
+}
+
+fn iq3(ty: TensorType, block: &[u8], out: &mut [f32; 256]) {
     let block = iq3_integers(ty, block);
     fill(out, |i| block.d * f32::from(block.scales[i / 32]) * f32::from(block.values[i]));
 }

@@ -9,10 +9,10 @@ mod lanes;
 mod quantize;
 mod tensor_type;
 
-pub use dequantize::{IQ4_VALUES, MXFP4_VALUES, can_dequantize, dequantize};
+pub use dequantize::{Dequantizer, IQ4_VALUES, MXFP4_VALUES, can_dequantize, dequantize};
 pub use iq3::iq3_integers;
 pub use quantize::{largest_weight, quantize};
-pub use tensor_type::TensorType;
+pub use tensor_type::{TensorType, dequantizer};
 
 /// The little-endian f16 at `offset`.
 fn f16_at(block: &[u8], offset: usize) -> f32 {

@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use crate::dequantize::{self, Dequantizer};
+
 macro_rules! tensor_types {
-    ($($name:ident = $id:literal, $block_len:literal, $block_bytes:literal;)*) => {
+    ($($name:ident = $id:literal, $block_len:literal, $block_bytes:literal $(, $how:ident $expand:ident)?;)*) => {
         /// How a tensor's values are stored: in blocks of [`block_len`](Self::block_len) along each row.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[allow(non_camel_case_types)]
@@ -44,42 +46,63 @@ macro_rules! tensor_types {
                 }
             }
         }
+
+        /// The reference dequantiser of `ty`, if it has one.
+        pub const fn dequantizer(ty: TensorType) -> Option<Dequantizer> {
+            match ty {
+                $(TensorType::$name => row_dequantizer!($block_len, $block_bytes $(, $how $expand)?),)*
+            }
+        }
     };
 }
 
+/// A row names a function that expands `each` block, whose sizes must then be the row's, or `all` blocks at once.
+macro_rules! row_dequantizer {
+    ($block_len:literal, $block_bytes:literal) => {
+        None
+    };
+    ($block_len:literal, $block_bytes:literal, all $expand:ident) => {
+        Some(dequantize::$expand)
+    };
+    ($block_len:literal, $block_bytes:literal, each $expand:ident) => {
+        Some(|bytes, out| dequantize::each_block::<$block_bytes, $block_len>(bytes, out, dequantize::$expand))
+    };
+}
+
+// The name, the number in a file, the values and the bytes in a block, and the dequantiser.
 tensor_types! {
-    F32 = 0, 1, 4;
-    F16 = 1, 1, 2;
-    Q4_0 = 2, 32, 18;
-    Q4_1 = 3, 32, 20;
-    Q5_0 = 6, 32, 22;
-    Q5_1 = 7, 32, 24;
-    Q8_0 = 8, 32, 34;
+    F32 = 0, 1, 4, each f32;
+    F16 = 1, 1, 2, all f16;
+    Q4_0 = 2, 32, 18, each q4_0;
+    Q4_1 = 3, 32, 20, each q4_1;
+    Q5_0 = 6, 32, 22, each q5_0;
+    Q5_1 = 7, 32, 24, each q5_1;
+    Q8_0 = 8, 32, 34, each q8_0;
     Q8_1 = 9, 32, 36;
-    Q2_K = 10, 256, 84;
-    Q3_K = 11, 256, 110;
-    Q4_K = 12, 256, 144;
-    Q5_K = 13, 256, 176;
-    Q6_K = 14, 256, 210;
+    Q2_K = 10, 256, 84, each q2_k;
+    Q3_K = 11, 256, 110, each q3_k;
+    Q4_K = 12, 256, 144, each q4_k;
+    Q5_K = 13, 256, 176, each q5_k;
+    Q6_K = 14, 256, 210, each q6_k;
     Q8_K = 15, 256, 292;
     IQ2_XXS = 16, 256, 66;
     IQ2_XS = 17, 256, 74;
-    IQ3_XXS = 18, 256, 98;
+    IQ3_XXS = 18, 256, 98, each iq3_xxs;
     IQ1_S = 19, 256, 50;
-    IQ4_NL = 20, 32, 18;
-    IQ3_S = 21, 256, 110;
+    IQ4_NL = 20, 32, 18, each iq4_nl;
+    IQ3_S = 21, 256, 110, each iq3_s;
     IQ2_S = 22, 256, 82;
-    IQ4_XS = 23, 256, 136;
+    IQ4_XS = 23, 256, 136, each iq4_xs;
     I8 = 24, 1, 1;
     I16 = 25, 1, 2;
     I32 = 26, 1, 4;
     I64 = 27, 1, 8;
     F64 = 28, 1, 8;
     IQ1_M = 29, 256, 56;
-    BF16 = 30, 1, 2;
+    BF16 = 30, 1, 2, each bf16;
     TQ1_0 = 34, 256, 54;
     TQ2_0 = 35, 256, 66;
-    MXFP4 = 39, 32, 17;
+    MXFP4 = 39, 32, 17, each mxfp4;
     NVFP4 = 40, 64, 36;
     Q1_0 = 41, 128, 18;
     Q2_0 = 42, 64, 18;

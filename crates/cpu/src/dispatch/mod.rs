@@ -1,28 +1,32 @@
 //! Chooses a kernel from the table for each tensor type and phase, and remembers why.
 
 pub mod host;
+pub mod loop_trials;
 mod timing_cache;
 pub mod trials;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use crate::dispatch::loop_trials::{loop_results, try_operation};
 use crate::dispatch::timing_cache::TimingCache;
-use crate::dispatch::trials::{KernelTrial, find_kernel, loop_results};
+use crate::dispatch::trials::{KernelTrial, find_kernel};
 use crate::drivers::floats::Floats;
 use crate::{Host, Isa};
 use widelane_base::gguf::TensorType;
 use widelane_base::{Error, Result};
-use widelane_kernels::layout::is_float;
-use widelane_kernels::{MatmulFn, Phase, Signature, TABLE};
+use widelane_kernels::{Job, MatmulFn, Phase, Signature};
 
 /// A narrower GEMM must take less than this share of a wider one's time to be chosen.
 const PREFILL_TIE: f64 = 0.95;
 /// A matvec is timed in cache but will wait for memory, and the prefetches that slow it in one speed it in the other.
 const DECODE_TIE: f64 = 0.6;
+/// Enough tokens for every GEMM to stage its weights, and to have a partial tile after its full ones.
+const STAGED_TOKENS: usize = 19;
 /// Kernels to treat as absent, such as `Q4_K:prefill:avx2,Q6_K:decode:avx2`. It shows what the report would catch.
 const WITHOUT_VARIABLE: &str = "WIDELANE_WITHOUT_KERNELS";
 
@@ -77,6 +81,7 @@ pub struct Dispatch {
     timings: Option<TimingCache>,
     without: Vec<String>,
     matmuls: BTreeMap<(TensorType, Phase), (MatmulFn, Choice)>,
+    floats: OnceLock<(Floats, Choice)>,
 }
 
 impl Dispatch {
@@ -92,7 +97,7 @@ impl Dispatch {
         }
         let timings = (timed && limit.is_none()).then(|| TimingCache::open(cache_dir, &host));
         let without = std::env::var(WITHOUT_VARIABLE).unwrap_or_default().split(',').map(str::to_owned).collect();
-        Ok(Self { host, limit, timings, without, matmuls: BTreeMap::new() })
+        Ok(Self { host, limit, timings, without, matmuls: BTreeMap::new(), floats: OnceLock::new() })
     }
 
     pub fn host(&self) -> &Host {
@@ -109,7 +114,14 @@ impl Dispatch {
 
     /// Runs the chosen kernel on a small input, and returns what it says of itself.
     pub fn try_out(&mut self, ty: TensorType, phase: Phase) -> Signature {
-        small_trials(ty, phase)[0].switch_to(self.matmul(ty, phase)).call()
+        let tokens = if phase == Phase::Decode { 1 } else { STAGED_TOKENS };
+        trial(ty, tokens, 1).switch_to(self.matmul(ty, phase)).call()
+    }
+
+    /// Runs the chosen loops of `operation` once, on a small input of the phase's shape, and returns what they say of
+    /// themselves.
+    pub fn try_operation(&self, operation: Operation, phase: Phase) -> Isa {
+        try_operation(self.floats().0, operation, phase).isa
     }
 
     fn entry(&mut self, ty: TensorType, phase: Phase) -> &(MatmulFn, Choice) {
@@ -121,12 +133,8 @@ impl Dispatch {
     }
 
     /// The host's instruction sets that add something to a job, widest first.
-    fn suited(&self, integer_phase: Option<Phase>) -> Vec<Isa> {
-        let adds = |isa: &Isa| match isa {
-            Isa::AvxVnni | Isa::Dotprod => integer_phase.is_some(),
-            Isa::I8mm => integer_phase == Some(Phase::Prefill),
-            _ => true,
-        };
+    fn suited(&self, job: Job) -> Vec<Isa> {
+        let adds = |isa: &Isa| isa.kernels().is_some_and(|set| set.jobs.contains(&job));
         self.host.isas.iter().copied().rev().filter(adds).collect()
     }
 
@@ -135,7 +143,7 @@ impl Dispatch {
     }
 
     fn choose_matmul(&mut self, ty: TensorType, phase: Phase) -> (MatmulFn, Choice) {
-        let suited = self.suited((!is_float(ty)).then_some(phase));
+        let suited = self.suited(Job::of_matmul(ty, phase));
         let scalar = find_kernel(ty, phase, Isa::Scalar).expect("every matrix type has a scalar kernel");
         let mut checks = small_trials(ty, phase);
         let mut results_of = |kernel| -> Vec<Vec<u32>> {
@@ -165,9 +173,13 @@ impl Dispatch {
 
     /// The widest float loops that give scalar's bits.
     pub fn floats(&self) -> (Floats, Choice) {
-        let of = |isa: Isa| TABLE.iter().find(|set| set.isa == isa).and_then(|set| Floats::of(set));
+        self.floats.get_or_init(|| self.choose_floats()).clone()
+    }
+
+    fn choose_floats(&self) -> (Floats, Choice) {
+        let of = |isa: Isa| Floats::of(isa.kernels()?);
         let scalar = of(Isa::Scalar).expect("the scalar loops run anywhere");
-        let (suited, expected) = (self.suited(None), loop_results(scalar));
+        let (suited, expected) = (self.suited(Job::Floats), loop_results(scalar));
         let mut faults = Vec::new();
         let mut chosen = (Isa::Scalar, scalar);
         for &isa in suited.iter().filter(|&&isa| self.allows(isa)) {
@@ -209,7 +221,7 @@ fn trial(ty: TensorType, tokens: usize, groups: usize) -> KernelTrial {
 
 fn small_trials(ty: TensorType, phase: Phase) -> Vec<KernelTrial> {
     // Each tile that takes weights packed; then full and partial tiles that take them staged.
-    let batches: &[usize] = if phase == Phase::Decode { &[1] } else { &[2, 3, 4, 19] };
+    let batches: &[usize] = if phase == Phase::Decode { &[1] } else { &[2, 3, 4, STAGED_TOKENS] };
     batches.iter().map(|&tokens| trial(ty, tokens, 1)).collect()
 }
 

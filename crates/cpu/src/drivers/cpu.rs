@@ -12,9 +12,9 @@ use crate::memory::activations::{Activations, SEGMENT_TOKENS};
 use crate::memory::buffer::{Buffer, SharedPtr};
 use crate::threads::Threads;
 use crate::threads::pool::Pool;
-use widelane_base::Result;
+use widelane_base::{Error, Result};
 use widelane_kernels::Isa;
-use widelane_kernels::{PanelRow, Phase, Staging};
+use widelane_kernels::{PanelRow, Phase, Staging, set_up_thread};
 
 /// About as many values as are worth handing to another thread.
 const VALUES_IN_ITEM: usize = 8192;
@@ -70,8 +70,10 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn new(threads: Threads, floats: Floats) -> Result<Self> {
+        let count = threads.prefill.max(threads.decode);
+        let cannot_start = |source| Error::Io { context: format!("cannot start {count} threads"), source };
         Ok(Self {
-            pool: Pool::new(threads.prefill.max(threads.decode))?,
+            pool: Pool::new(count, set_up_thread).map_err(cannot_start)?,
             floats,
             attention: AttentionPlan::default(),
             delta_runs: Vec::new(),

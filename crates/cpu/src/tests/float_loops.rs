@@ -1,7 +1,8 @@
 use super::guarded::Guarded;
 use super::{all_floats, assert_close, widen};
-use crate::dispatch::trials::{loop_results, random_floats};
-use crate::{Activation, Floats, Pairing, exp, sigmoid, softplus};
+use crate::dispatch::loop_trials::loop_results;
+use crate::dispatch::trials::random_floats;
+use crate::{Activation, Dispatch, Floats, Operation, Pairing, Phase, exp, sigmoid, softplus};
 
 /// Changes a row, given a second one.
 type RowLoop = dyn Fn(Floats, &mut [f32], &[f32]);
@@ -10,9 +11,20 @@ type RowLoop = dyn Fn(Floats, &mut [f32], &[f32]);
 fn every_loop_equals_scalar() {
     let all = all_floats();
     let scalar = loop_results(all[0].1);
-    assert!(scalar[..1000].iter().all(|&bits| f32::from_bits(bits).is_finite()));
+    let floats = scalar.len() - size_of::<widelane_kernels::Group>() / size_of::<u32>();
+    assert!(scalar[..floats].iter().all(|&bits| f32::from_bits(bits).is_finite()));
     for (isa, floats) in all {
         assert!(loop_results(floats) == scalar, "{isa}");
+    }
+}
+
+#[test]
+fn each_operation_names_the_loops_that_ran_it() {
+    for (isa, _) in all_floats() {
+        let dispatch = Dispatch::new(Some(isa), false, None).unwrap();
+        for operation in Operation::ALL {
+            assert_eq!(Phase::ALL.map(|phase| dispatch.try_operation(operation, phase)), [isa; 2], "{operation:?}");
+        }
     }
 }
 

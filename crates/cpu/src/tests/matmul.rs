@@ -4,13 +4,13 @@ use crate::dispatch::trials::{find_kernel, random_floats, random_rows, tame_floa
 use crate::memory::activations::{Activations, Forms};
 use crate::{Buffer, Cpu, Dispatch, Isa, Matrix, Threads, Write, pack_matrices};
 use widelane_base::gguf::{Gguf, Metadata, TensorInfo, TensorType, Writer};
-use widelane_kernels::layout::{BLOCK, GROUP, MATRIX_TYPES, PANEL_ROWS, is_float, panel_bytes, row_bytes};
-use widelane_kernels::pack_panel;
-use widelane_kernels::{PanelJob, Phase, STREAMS, Signature};
-use widelane_quant::dequantize;
+use widelane_kernels::formats::{MATRIX_TYPES, has_short_groups, is_float, matrix_type, pack_panel, panel_bytes};
+use widelane_kernels::layout::{BLOCK, GROUP, PANEL_ROWS};
+use widelane_kernels::{PanelJob, Phase, STREAMS, Signature, set_up_thread};
 
-fn depths(ty: TensorType) -> &'static [usize] {
-    if ty.block_len() == GROUP { &[256, 768] } else { &[32, 96, 576, 2880] }
+fn depths(ty: TensorType) -> Vec<usize> {
+    let depths: &[usize] = if has_short_groups(ty) { &[32, 96, 576, 2880] } else { &[GROUP, 3 * GROUP] };
+    depths.iter().map(|depth| depth.next_multiple_of(ty.block_len())).collect()
 }
 
 fn activations(cpu: &mut Cpu, depth: usize, values: &[f32]) -> Activations {
@@ -27,8 +27,8 @@ fn cpu(threads: usize) -> Cpu {
 /// The product in f64 of the dequantised rows with the values that the kernel is meant to see.
 fn reference(ty: TensorType, rows: &[u8], input: &Activations, values: &[f32]) -> Vec<f64> {
     let depth = input.width();
-    let mut weights = vec![0.0; rows.len() / row_bytes(ty, depth) * depth];
-    dequantize(ty, rows, &mut weights);
+    let mut weights = vec![0.0; rows.len() / ty.bytes_for(depth) * depth];
+    (matrix_type(ty).unwrap().dequantize)(rows, &mut weights);
     let value = |token: usize, at: usize| {
         let (group, block) = (&input.groups()[at / GROUP * input.tokens() + token], at % GROUP / BLOCK);
         let rounded = f64::from(group.scales[block]) * f64::from(group.codes[block][at % BLOCK]);
@@ -51,6 +51,7 @@ fn check_panel(cpu: &mut Cpu, ty: TensorType, rows: &[u8], depth: usize, values:
         let mut out = Guarded::copy_of(&vec![f32::NAN; tokens * PANEL_ROWS]);
         let (panel, groups, floats) = (panel.pointer(), groups.pointer(), floats.pointer());
         let job = PanelJob { panel, panels: 1, panel_stride: 0, depth, tokens, groups, group_stride: tokens, floats };
+        set_up_thread();
         // SAFETY: the host has the instruction set, and the buffers have exactly the sizes that the job states.
         let ran = unsafe { kernel(&job, out.pointer(), &mut bytemuck::zeroed_box()) };
         assert_eq!(ran, Signature { isa, phase });
@@ -86,7 +87,7 @@ fn every_instruction_set_has_every_type() {
 fn kernels_equal_scalar_on_ragged_batches() {
     let (mut cpu, every_batch) = (cpu(1), (1..=23).chain([33]).collect::<Vec<_>>());
     for ty in MATRIX_TYPES {
-        for &depth in depths(ty) {
+        for depth in depths(ty) {
             let batches: &[usize] = if depth <= 256 { &every_batch } else { &[1, 3, 11, 19] };
             let values = random_floats(depth as u64, batches[batches.len() - 1] * depth);
             check_panel(&mut cpu, ty, &random_rows(ty, 7, PANEL_ROWS, depth), depth, &values, batches);
@@ -112,6 +113,7 @@ fn several_panels_at_once_equal_one_at_a_time() {
             let job = input.job(packed.pointer::<u8>().wrapping_add(first * bytes), input.segments()[0]);
             let job = PanelJob { panels, panel_stride: 2 * bytes, ..job };
             let mut out = Guarded::copy_of(&vec![f32::NAN; panels * tokens * PANEL_ROWS]);
+            set_up_thread();
             // SAFETY: the host has the instruction set, and the buffers hold the panels and outputs that the job states.
             unsafe { kernel(&job, out.pointer(), &mut bytemuck::zeroed_box()) };
             Some(out.values::<f32>().to_vec())
@@ -138,10 +140,10 @@ fn extreme_codes_do_not_saturate() {
         // Each row has one byte throughout its codes and another throughout the last 18 bytes of each block, which
         // hold Q6_K's scales.
         const BYTES: [u8; 5] = [0x00, 0xff, 0x80, 0x7f, 0x77];
-        let mut rows = vec![0; PANEL_ROWS * row_bytes(ty, DEPTH)];
-        for (index, row) in rows.chunks_mut(row_bytes(ty, DEPTH)).enumerate() {
+        let mut rows = vec![0; PANEL_ROWS * ty.bytes_for(DEPTH)];
+        for (index, row) in rows.chunks_mut(ty.bytes_for(DEPTH)).enumerate() {
             row.fill(BYTES[index % 5]);
-            if ty.block_len() == GROUP {
+            if !has_short_groups(ty) {
                 row[ty.block_bytes() - 18..].fill(BYTES[index / 5 % 5]);
             }
         }

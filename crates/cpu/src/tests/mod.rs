@@ -2,6 +2,7 @@
 
 mod float_loops;
 mod guarded;
+mod kv_blocks;
 mod matmul;
 mod mixers;
 

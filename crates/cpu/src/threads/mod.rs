@@ -1,6 +1,7 @@
 //! How many threads to use, and the pool that holds them.
 
 pub mod pool;
+mod sync;
 
 use widelane_base::os::{self, LogicalCpu};
 

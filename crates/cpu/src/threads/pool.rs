@@ -1,22 +1,22 @@
 //! The thread pool: parallel loops whose items are claimed one at a time.
 //!
-//! Each thread starts on its own contiguous share of the items, so it streams the same weights on every token (and
-//! packed them, which puts them on its NUMA node), and then helps its neighbours. A loop ends when its items are
-//! done, not when every thread has arrived, so a thread that the system has put aside holds up nobody.
+//! Each thread starts on its own contiguous share of the items, so that it streams consecutive weights, and then helps
+//! its neighbours. A loop does not wait for a worker that has yet to join it: the others take its share, and the caller
+//! withdraws its invitation. It does wait for one that has joined, even if the system puts that worker aside.
+//!
+//! A seat's state hands the loop over. The caller writes the task and then releases `INVITED`. A worker acquires that as
+//! it sets `WORKING`, and releases `IDLE` when it has finished, which the caller acquires before it returns.
+//! `crates/cpu/loom` checks this file against the memory model, so all that threads share comes from `super::sync`.
 
 use std::any::Any;
-use std::cell::UnsafeCell;
+use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
-use widelane_base::{Error, Result};
+use super::sync::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Mutex, UnsafeCell, thread, wait_until};
 
-/// A waiting thread spins for this long before it starts to yield its core.
-const SPIN: Duration = Duration::from_micros(30);
 /// An idle worker sleeps after this long, which covers the sampling between two tokens.
 const STAY_AWAKE: Duration = Duration::from_millis(2);
 /// Shares that a worker looks at after its own. The caller looks at all, so none is missed.
@@ -64,27 +64,31 @@ pub struct PoolTime {
 /// The caller's thread and some workers, each with scratch memory `S` of its own.
 pub struct Pool<S: 'static> {
     shared: Arc<Shared<S>>,
-    workers: Vec<JoinHandle<()>>,
+    workers: Vec<thread::JoinHandle<()>>,
+    set_up: fn(),
     scratch: S,
     active: usize,
     time: PoolTime,
 }
 
 impl<S: Default> Pool<S> {
-    pub fn new(threads: usize) -> Result<Self> {
+    /// `set_up` readies a thread for the loops' bodies. A worker calls it once. The caller's thread is only borrowed,
+    /// and may be another each time, so it calls it before each loop.
+    pub fn new(threads: usize, set_up: fn()) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             seats: (0..threads).map(|_| Seat::default()).collect(),
             task: UnsafeCell::new(None),
             timed: AtomicBool::new(false),
             panic: Mutex::new(None),
         });
-        let mut pool =
-            Self { shared, workers: Vec::new(), scratch: S::default(), active: threads, time: PoolTime::default() };
+        let (scratch, time) = (S::default(), PoolTime::default());
+        let mut pool = Self { shared, workers: Vec::new(), set_up, scratch, active: threads, time };
         for seat in 1..threads {
             let shared = Arc::clone(&pool.shared);
-            let worker = thread::Builder::new().name(format!("widelane-{seat}")).spawn(move || shared.serve(seat));
-            let context = || format!("cannot start {threads} threads");
-            pool.workers.push(worker.map_err(|source| Error::Io { context: context(), source })?);
+            pool.workers.push(thread::Builder::new().name(format!("widelane-{seat}")).spawn(move || {
+                set_up();
+                shared.serve(seat);
+            })?);
         }
         Ok(pool)
     }
@@ -108,6 +112,7 @@ impl<S: Default> Pool<S> {
 
     /// Calls `body` once for each of `0..items`, and returns when all calls have.
     pub fn run(&mut self, items: usize, body: &Body<'_, S>) {
+        (self.set_up)();
         let threads = self.active.min(items);
         if threads <= 1 {
             return (0..items).for_each(|item| body(item, &mut self.scratch));
@@ -119,7 +124,7 @@ impl<S: Default> Pool<S> {
         // does not return or unwind until that holds again.
         unsafe {
             let body = std::mem::transmute::<*const Body<'_, S>, *const Body<'static, S>>(body);
-            *shared.task.get() = Some((body, threads));
+            shared.task.with_mut(|task| *task = Some((body, threads)));
         }
         for (index, seat) in seats.iter().enumerate() {
             seat.next.store(index * items / threads, Relaxed);
@@ -175,7 +180,8 @@ impl<S: Default> Shared<S> {
     fn work(&self, index: usize, shares: usize, scratch: &mut S) {
         let started = self.timed.load(Relaxed).then(Instant::now);
         // SAFETY: only the caller of `run` and workers marked as working get here, and `run` outlasts both.
-        let Some((body, threads)) = (unsafe { (*self.task.get()).map(|(body, threads)| (&*body, threads)) }) else {
+        let Some((body, threads)) = self.task.with(|task| unsafe { (*task).map(|(body, threads)| (&*body, threads)) })
+        else {
             return;
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| {
@@ -198,30 +204,11 @@ impl<S: Default> Shared<S> {
     }
 }
 
-/// Spins, then yields, until `ready` or the timeout. Returns whether it is ready.
-fn wait_until(timeout: Duration, ready: impl Fn() -> bool) -> bool {
-    let mut since = None;
-    loop {
-        for _ in 0..32 {
-            if ready() {
-                return true;
-            }
-            std::hint::spin_loop();
-        }
-        let waited = since.get_or_insert_with(Instant::now).elapsed();
-        if waited > timeout {
-            return false;
-        }
-        if waited > SPIN {
-            thread::yield_now();
-        }
-    }
-}
-
 impl<S> Drop for Pool<S> {
     fn drop(&mut self) {
         for (seat, worker) in self.shared.seats[1..].iter().zip(self.workers.drain(..)) {
-            seat.state.store(DISMISSED, Release);
+            // A store would do, but loom does not order one against the exchange by which a worker falls asleep.
+            seat.state.swap(DISMISSED, Release);
             worker.thread().unpark();
             // A worker catches the panics of the loops that it runs, so there is nothing to learn from it.
             let _ = worker.join();
@@ -236,7 +223,7 @@ mod tests {
     #[test]
     fn each_item_runs_once_whatever_the_thread_count() {
         for threads in [1, 2, 3, 24] {
-            let mut pool = Pool::<()>::new(threads).unwrap();
+            let mut pool = Pool::<()>::new(threads, || ()).unwrap();
             for items in (0..200).chain([10_000]) {
                 let visits: Vec<AtomicUsize> = (0..items).map(|_| AtomicUsize::new(0)).collect();
                 pool.run(items, &|item, ()| _ = visits[item].fetch_add(1, Relaxed));
@@ -247,7 +234,7 @@ mod tests {
 
     #[test]
     fn idle_workers_fall_asleep_and_wake_for_work() {
-        let mut pool = Pool::<()>::new(3).unwrap();
+        let mut pool = Pool::<()>::new(3, || ()).unwrap();
         let asleep = || pool.shared.seats[1..].iter().all(|seat| seat.state.load(Relaxed) == ASLEEP);
         assert!(wait_until(Duration::from_secs(60), asleep));
         let all_three = std::sync::Barrier::new(3);
@@ -255,8 +242,23 @@ mod tests {
     }
 
     #[test]
+    fn every_thread_that_runs_an_item_is_set_up() {
+        thread_local!(static SET_UP: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+        let mut pool = Pool::<()>::new(3, || SET_UP.set(true)).unwrap();
+        // One item stays on the caller's thread, and the barrier spreads three over all. Each has a new caller.
+        for items in [1, 3] {
+            let all = std::sync::Barrier::new(items);
+            let body = |_, (): &mut ()| {
+                all.wait();
+                assert!(SET_UP.get());
+            };
+            thread::scope(|scope| _ = scope.spawn(|| pool.run(items, &body)));
+        }
+    }
+
+    #[test]
     fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
-        let mut pool = Pool::<()>::new(2).unwrap();
+        let mut pool = Pool::<()>::new(2, || ()).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, &|item, ()| assert_ne!(item, 6)))).is_err());
         let count = AtomicUsize::new(0);
         pool.run(8, &|_, ()| _ = count.fetch_add(1, Relaxed));

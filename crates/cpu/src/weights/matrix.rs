@@ -10,9 +10,9 @@ use crate::memory::buffer::{Arena, SharedPtr};
 use crate::weights::deal::{Deal, Panels};
 use widelane_base::Result;
 use widelane_base::gguf::Tensor;
-use widelane_kernels::layout::{BLOCK, CACHE_LINE, PANEL_ROWS, is_float, panel_bytes, row_bytes};
-use widelane_kernels::pack_panel;
-use widelane_kernels::{MatmulFn, PanelJob, Phase, STREAMS, Signature, reads_one_stream};
+use widelane_kernels::formats::{is_float, pack_panel, panel_bytes};
+use widelane_kernels::layout::{BLOCK, CACHE_LINE, PANEL_ROWS};
+use widelane_kernels::{MatmulFn, PanelJob, Phase, Prefetching, STREAMS, Signature};
 
 /// The file's pages are released after about this much is packed, which bounds what is held twice.
 const RELEASE_BYTES: usize = 4 << 20;
@@ -38,7 +38,10 @@ impl Matrix {
     /// `tensor` is depth × rows × experts, of one of [`MATRIX_TYPES`](crate::MATRIX_TYPES).
     pub fn new(tensor: Tensor, rows: RowRange, dispatch: &mut Dispatch) -> Self {
         let kernels = Phase::ALL.map(|phase| dispatch.matmul(tensor.ty(), phase));
-        let several_streams = Phase::ALL.map(|phase| !reads_one_stream(dispatch.choice(tensor.ty(), phase).isa));
+        let several_streams = Phase::ALL.map(|phase| {
+            let set = dispatch.choice(tensor.ty(), phase).isa.kernels();
+            set.is_some_and(|set| set.prefetching == Prefetching::FourStreams)
+        });
         let matrix = Self { tensor, rows, packed: None, kernels, several_streams, calls: Default::default() };
         assert!(matrix.depth().is_multiple_of(BLOCK) && !matrix.rows.is_empty() && matrix.rows.end <= matrix.dim(1));
         matrix
@@ -93,7 +96,7 @@ impl Matrix {
 
     /// Where some of an expert's rows are within the tensor's bytes.
     pub fn file_range(&self, expert: usize, rows: Range<usize>) -> Range<usize> {
-        let stride = row_bytes(self.tensor.ty(), self.depth());
+        let stride = self.tensor.ty().bytes_for(self.depth());
         let first = expert * self.dim(1) + self.rows.start;
         (first + rows.start) * stride..(first + rows.end.min(self.rows())) * stride
     }
@@ -158,8 +161,8 @@ impl Matrix {
         let job = PanelJob { panels: panels.count, panel_stride, ..input.job(first, segment) };
         let kernel = self.kernels[Phase::of_batch(segment.tokens) as usize];
         let out = scratch.tiles[tile][..panels.count * segment.tokens].as_mut_ptr();
-        // SAFETY: `Dispatch` gave a kernel for this type that the host can run. The assertions bound the panels and the
-        // depth, a segment lies within its activations, and slicing bounds the output.
+        // SAFETY: `Dispatch` gave a kernel for this type that the host can run, and the pool sets up its threads. The
+        // assertions bound the panels and the depth, a segment lies within its activations, and slicing bounds the output.
         let ran = unsafe { kernel(&job, out, &mut scratch.staging) };
         if panels.first == 0 {
             self.calls[ran.phase as usize].add(ran.isa);
@@ -167,8 +170,8 @@ impl Matrix {
     }
 }
 
-/// Packs the matrices into one arena, releasing the file's pages on the way. The threads share each matrix as they
-/// will in decode, so each first touches the panels that it will read.
+/// Packs the matrices into one arena, releasing the file's pages on the way. Decode's threads do it, each
+/// starting on its own part of a matrix.
 pub fn pack_matrices(cpu: &mut Cpu, matrices: &mut [&mut Matrix], mut progress: impl FnMut(usize)) -> Result<()> {
     let arena = Arc::new(Arena::new(matrices.iter().map(|matrix| matrix.packed_bytes()).sum())?);
     let memory = SharedPtr::new(arena.start());

@@ -1,0 +1,105 @@
+//! Turns rows of a file into a panel, as [`layout`](crate::layout) describes and each type's record directs.
+
+use widelane_quant::TensorType;
+
+use super::{Recorded, is_float, panel_bytes};
+use crate::layout::{CACHE_LINE, PANEL_ROWS};
+use crate::prefetch;
+
+/// Rewrites one of the file's blocks as a block of the stored type, which starts as zeros.
+pub type Widen = fn(&[u8], &mut [u8]);
+/// Rearranges the codes among the words of one block, for all rows, once they are interleaved. The files' own forms
+/// put several blocks' codes in one byte, and take up to six instructions for a register of them.
+pub type Recode = fn(&mut [Plane]);
+/// One word of each row.
+pub type Plane = [u32; PANEL_ROWS];
+
+pub const EACH_BYTE: u32 = 0x0101_0101;
+/// Room for a widened block.
+const MOST_WIDENED_BYTES: usize = 256;
+/// Floats are moved this many at a time, so that each row's cache line is used whole.
+const FLOATS_IN_STEP: usize = 32;
+
+/// Packs up to 32 whole `rows` into a `panel` that is aligned to 4 bytes. Missing rows become zeros.
+pub fn pack_panel(ty: TensorType, depth: usize, rows: &[u8], panel: &mut [u8]) {
+    assert_eq!(panel.len(), panel_bytes(ty, depth));
+    let stride = ty.bytes_for(depth);
+    if rows.len() < PANEL_ROWS * stride {
+        panel.fill(0);
+    }
+    macro_rules! by_type {
+        ($([$($name:ident)*])*) => {
+            match ty {
+                $($(TensorType::$name => interleave::<super::$name>(stride, rows, panel),)*)*
+                _ => unreachable!("{ty} has no matrix kernel"),
+            }
+        };
+    }
+    with_matrix_types!(by_type!())
+}
+
+/// Compiled for each type, so that the copies have constant sizes and offsets.
+fn interleave<T: Recorded>(stride: usize, rows: &[u8], panel: &mut [u8]) {
+    let (block_bytes, stored_bytes) = const { (T::RECORD.ty.block_bytes(), T::RECORD.stored.block_bytes()) };
+    let blocks_in_step = if const { is_float(T::RECORD.ty) } { FLOATS_IN_STEP } else { 1 };
+    let step_bytes = blocks_in_step * block_bytes;
+    // The hardware does not follow 32 short streams, so the next panel's rows are asked for in file order.
+    let mut ahead = rows.as_ptr().wrapping_add(rows.len());
+    for (step, out) in panel.chunks_exact_mut(blocks_in_step * PANEL_ROWS * stored_bytes).enumerate() {
+        for (row, bytes) in (0..PANEL_ROWS).zip(rows.chunks_exact(stride)) {
+            for line in 0..step_bytes.div_ceil(CACHE_LINE) {
+                prefetch(ahead.wrapping_add(line * CACHE_LINE));
+            }
+            ahead = ahead.wrapping_add(step_bytes);
+            let blocks = bytes[step * step_bytes..][..step_bytes].chunks_exact(block_bytes);
+            for (block, out) in blocks.zip(out.chunks_exact_mut(PANEL_ROWS * stored_bytes)) {
+                if let Some(widen) = T::RECORD.widen {
+                    let widened = &mut [0; MOST_WIDENED_BYTES][..stored_bytes];
+                    widen(block, widened);
+                    scatter::<T>(widened, row, out);
+                } else {
+                    scatter::<T>(block, row, out);
+                }
+            }
+        }
+        if let Some(recode) = T::RECORD.recode {
+            let words = T::RECORD.words;
+            recode(bytemuck::cast_slice_mut(&mut out[words.start * PANEL_ROWS..words.end * PANEL_ROWS]));
+        }
+    }
+}
+
+/// Writes each field of one row's stored `block` beside the same field of the other rows.
+#[inline(always)]
+fn scatter<T: Recorded>(block: &[u8], row: usize, out: &mut [u8]) {
+    let (words, other_size) = (T::RECORD.words, T::RECORD.other_field_bytes);
+    let (before, after) = (0..words.start, words.end..const { T::RECORD.stored.block_bytes() });
+    for (fields, size) in [(before, other_size), (words, 4), (after, other_size)] {
+        let lines = out[fields.start * PANEL_ROWS..fields.end * PANEL_ROWS].chunks_exact_mut(size * PANEL_ROWS);
+        for (line, field) in lines.zip(block[fields].chunks_exact(size)) {
+            line[row * size..][..size].copy_from_slice(field);
+        }
+    }
+}
+
+/// The bits under `mask`, from `shift` up, of each byte of `word`.
+#[inline(always)]
+pub fn field(word: u32, shift: usize, mask: u32) -> u32 {
+    word >> shift & (mask * EACH_BYTE)
+}
+
+/// Replaces the first `PLANES`, in runs of `WORDS`, by what `run` makes of a row's old words and the run's number.
+#[inline(always)]
+pub fn rewrite<const PLANES: usize, const WORDS: usize>(
+    planes: &mut [Plane],
+    run: impl Fn(&dyn Fn(usize) -> u32, usize) -> [u32; WORDS],
+) {
+    let file: [Plane; PLANES] = *planes.first_chunk().expect("the type has these planes");
+    for (index, out) in planes[..PLANES].as_chunks_mut::<WORDS>().0.iter_mut().enumerate() {
+        for row in 0..PANEL_ROWS {
+            for (plane, word) in out.iter_mut().zip(run(&|word| file[word][row], index)) {
+                plane[row] = word;
+            }
+        }
+    }
+}

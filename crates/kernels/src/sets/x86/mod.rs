@@ -1,0 +1,13 @@
+//! The instruction sets of x86-64.
+
+pub mod avx2;
+pub mod avx512vnni;
+pub mod avxvnni;
+mod ymm;
+mod zmm;
+
+/// The features that matter to the kernels, as far as the operating system enables them.
+pub fn detected_features() -> Vec<&'static str> {
+    detected!(is_x86_feature_detected:
+        "sse4.2" "avx" "avx2" "fma" "f16c" "avxvnni" "avx512f" "avx512bw" "avx512vl" "avx512vnni")
+}
