@@ -14,6 +14,7 @@ from typing import NamedTuple
 TARGETS = {  # kernel family: triple, multiply instructions, CPU models
     "avx2": ("x86_64", "vpmaddubsw", ["znver3", "skylake"]),
     "avxvnni": ("x86_64", "vpdpbusd", ["alderlake"]),
+    "avx512": ("x86_64", "vpmaddubsw", ["skylake-avx512"]),
     "avx512vnni": ("x86_64", "vpdpbusd", ["sapphirerapids", "znver4"]),
     "neon": ("aarch64", "smlal2?|smull2?", ["cortex-a53"]),
     "dotprod": ("aarch64", "sdot", ["neoverse-n1", "neoverse-v2"]),

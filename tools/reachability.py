@@ -1,4 +1,4 @@
-"""Prove that the release binaries reach their wide kernels, and give the same logits, on eight emulated CPUs.
+"""Prove that the release binaries reach their wide kernels, and give the same logits, on emulated CPUs.
 
     python3 tools/reachability.py X86_64_BINARY AARCH64_BINARY [--only CPU ...]
 
@@ -23,7 +23,7 @@ FLOAT_TYPES = {"F32", "F16", "BF16"}
 TYPES = FLOAT_TYPES | set("Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K IQ3_S IQ3_XXS Q2_K".split())
 LOOPS = {"attention", "convolution", "delta_rule", "elementwise"}
 AVX2 = "sse4.2 avx avx2 fma f16c"
-AVX512 = "avx512f avx512bw avx512vl avx512vnni"
+AVX512 = "avx512f avx512bw avx512vl"
 
 
 class Cpu(NamedTuple):
@@ -38,8 +38,9 @@ CPUS = {
     "Nehalem": Cpu("qemu-x86", "sse4.2", "scalar", "scalar", "scalar"),
     "Haswell": Cpu("qemu-x86", AVX2, "avx2", "avx2", "avx2"),
     "arrow_lake": Cpu("bochs", f"{AVX2} avxvnni", "avxvnni", "avxvnni", "avx2"),
-    "tigerlake": Cpu("bochs", f"{AVX2} {AVX512}", "avx512vnni", "avx512vnni", "avx512vnni"),
-    "sapphire_rapids": Cpu("bochs", f"{AVX2} avxvnni {AVX512}", "avx512vnni", "avx512vnni", "avx512vnni"),
+    "corei7_skylake_x": Cpu("bochs", f"{AVX2} {AVX512}", "avx512", "avx512", "avx512"),
+    "tigerlake": Cpu("bochs", f"{AVX2} {AVX512} avx512vnni", "avx512vnni", "avx512vnni", "avx512"),
+    "sapphire_rapids": Cpu("bochs", f"{AVX2} avxvnni {AVX512} avx512vnni", "avx512vnni", "avx512vnni", "avx512"),
     "cortex-a53": Cpu("qemu-arm", "neon", "neon", "neon", "neon"),
     "neoverse-n1": Cpu("qemu-arm", "neon dotprod", "dotprod", "dotprod", "neon"),
     "max": Cpu("qemu-arm", "neon dotprod i8mm", "i8mm", "dotprod", "neon"),

@@ -196,7 +196,6 @@ impl Dispatch {
     }
 
     fn explain(&self, job: &str, isa: Isa, widest: Isa, faults: &[String], timings: Vec<Timing>) -> Choice {
-        let has = |feature| self.host.features.contains(&feature);
         let reason = if !faults.is_empty() {
             tracing::warn!("{job} runs on {isa}: {}", faults.join("; "));
             faults.join("; ")
@@ -204,8 +203,6 @@ impl Dispatch {
             format!("--isa {limit}")
         } else if isa != widest {
             format!("timed faster than {widest}")
-        } else if has("avx512f") && !has("avx512vnni") {
-            "this CPU has AVX-512 without VNNI, which the 512-bit kernels need".to_owned()
         } else if cfg!(target_arch = "x86_64") && widest == Isa::Scalar {
             format!("slow: this CPU lacks {}", Isa::Avx2.missing_features().join(", "))
         } else {
@@ -266,10 +263,25 @@ mod tests {
     }
 
     #[test]
-    fn avx512_without_vnni_is_explained() {
-        let mut dispatch = Dispatch::new(None, false, None).unwrap();
-        dispatch.host.features = vec!["avx2", "avx512f"];
-        let choice = dispatch.explain("Q4_K decode", Isa::Avx2, Isa::Avx2, &[], Vec::new());
-        assert!(choice.explained && choice.reason.contains("without VNNI"), "{choice:?}");
+    #[cfg(target_arch = "x86_64")]
+    fn each_job_goes_to_the_widest_set_that_adds_to_it() {
+        use Isa::*;
+        let widest = |isas: &[Isa]| {
+            let mut dispatch = Dispatch::new(None, false, None).unwrap();
+            dispatch.host.isas = isas.to_vec();
+            [Job::Gemm, Job::Matvec, Job::Floats].map(|job| dispatch.suited(job)[0])
+        };
+        assert_eq!(widest(&[Scalar, Avx2, AvxVnni]), [AvxVnni, AvxVnni, Avx2]);
+        assert_eq!(widest(&[Scalar, Avx2, Avx512]), [Avx512; 3]);
+        assert_eq!(widest(&[Scalar, Avx2, Avx512, Avx512Vnni]), [Avx512Vnni, Avx512Vnni, Avx512]);
+    }
+
+    #[test]
+    fn instruction_sets_keep_their_numbers_and_are_ordered_by_width() {
+        use Isa::*;
+        let released = [Scalar, Avx2, AvxVnni, Avx512Vnni, Neon, Dotprod, I8mm];
+        assert_eq!(released.map(|isa| isa as usize), [0, 1, 2, 3, 4, 5, 6]);
+        assert!(released.is_sorted() && [AvxVnni, Avx512, Avx512Vnni].is_sorted());
+        assert!(widelane_kernels::TABLE.is_sorted_by_key(|set| set.isa));
     }
 }

@@ -77,7 +77,7 @@ fn every_instruction_set_has_every_type() {
         .into_iter()
         .flat_map(|isa| MATRIX_TYPES.into_iter().flat_map(move |ty| Phase::ALL.map(|phase| (isa, ty, phase))))
     {
-        let integers_only = matches!(isa, Isa::AvxVnni | Isa::Dotprod | Isa::I8mm);
+        let integers_only = matches!(isa, Isa::AvxVnni | Isa::Avx512Vnni | Isa::Dotprod | Isa::I8mm);
         let exempt = integers_only && is_float(ty) || (isa, phase) == (Isa::I8mm, Phase::Decode);
         assert_eq!(find_kernel(ty, phase, isa).is_some(), !exempt, "{ty} {phase} {isa}");
     }

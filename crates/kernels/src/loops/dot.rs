@@ -38,6 +38,8 @@ pub trait Dot: Copy {
     const SUMS_IN_REGISTERS: bool = false;
     /// Whether sums are 16 bits wide, which cuts blocks as [`Cut`] says.
     const NARROW_SUMS: bool = false;
+    /// The tokens in a register tile where narrow sums cut a block into planes.
+    const TILE_TOKENS_WITH_NIBBLES: usize = 2;
 
     #[inline(always)]
     unsafe fn line<F: Format>(self, rows: Rows<Self::Lanes>, block: usize, line: usize) -> Int<Self> {
@@ -79,7 +81,7 @@ pub const fn cut<F: Format>() -> Cut {
 
 pub const fn tile_tokens<D: Dot, F: Format>() -> usize {
     match cut::<F>() {
-        Cut::Nibbles if D::NARROW_SUMS => 2,
+        Cut::Nibbles if D::NARROW_SUMS => D::TILE_TOKENS_WITH_NIBBLES,
         Cut::Halves if D::NARROW_SUMS => D::TILE_TOKENS[1],
         _ => D::TILE_TOKENS[F::HALVES as usize],
     }

@@ -1,13 +1,14 @@
 //! The names of the instruction sets, and which of them this host has.
 
+use std::cmp::Ordering;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use super::{KernelSet, TABLE};
 
-/// A family of kernels. Within an architecture, a later one is wider.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// A family of kernels. Within an architecture, a greater one is wider.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum), value(rename_all = "lower"))]
 #[non_exhaustive]
@@ -26,18 +27,30 @@ pub enum Isa {
     Dotprod,
     /// NEON with `smmla`, for prefill.
     I8mm,
+    // Programs may have stored these numbers, so new variants go last. `ALL` gives the order.
+    /// AVX-512 F, BW and VL without VNNI.
+    Avx512,
 }
 
 impl Isa {
     #[doc(hidden)]
-    pub const ALL: [Self; 7] =
-        [Self::Scalar, Self::Avx2, Self::AvxVnni, Self::Avx512Vnni, Self::Neon, Self::Dotprod, Self::I8mm];
+    pub const ALL: [Self; 8] = [
+        Self::Scalar,
+        Self::Avx2,
+        Self::AvxVnni,
+        Self::Avx512,
+        Self::Avx512Vnni,
+        Self::Neon,
+        Self::Dotprod,
+        Self::I8mm,
+    ];
 
     fn name(self) -> &'static str {
         match self {
             Self::Scalar => "scalar",
             Self::Avx2 => "avx2",
             Self::AvxVnni => "avxvnni",
+            Self::Avx512 => "avx512",
             Self::Avx512Vnni => "avx512vnni",
             Self::Neon => "neon",
             Self::Dotprod => "dotprod",
@@ -60,6 +73,19 @@ impl Isa {
     /// The instruction sets that this host can run, narrowest first.
     pub fn available() -> Vec<Self> {
         Self::ALL.into_iter().filter(|isa| isa.missing_features().is_empty()).collect()
+    }
+}
+
+impl Ord for Isa {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let rank = |isa| Self::ALL.iter().position(|listed| listed == isa);
+        rank(self).cmp(&rank(other))
+    }
+}
+
+impl PartialOrd for Isa {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

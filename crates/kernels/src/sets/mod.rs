@@ -26,7 +26,7 @@ use crate::{Activation, MatmulFn, Pairing, Phase, Prefetching};
 /// Every instruction set's kernels in this build, narrowest first.
 pub static TABLE: &[&KernelSet] = cfg_select! {
     target_arch = "x86_64" => {
-        &[&scalar::KERNELS, &x86::avx2::KERNELS, &x86::avxvnni::KERNELS, &x86::avx512vnni::KERNELS]
+        &[&scalar::KERNELS, &x86::avx2::KERNELS, &x86::avxvnni::KERNELS, &x86::avx512::KERNELS, &x86::avx512vnni::KERNELS]
     }
     target_arch = "aarch64" => &[&scalar::KERNELS, &arm::neon::KERNELS, &arm::dotprod::KERNELS, &arm::i8mm::KERNELS],
     _ => &[&scalar::KERNELS],

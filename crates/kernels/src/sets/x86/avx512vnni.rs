@@ -13,10 +13,9 @@ kernel_set! {
     isa: Avx512Vnni,
     features: ["avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512vl", "avx512vnni"],
     lanes: Zmm,
-    jobs: [Matvec, Gemm, Floats],
+    jobs: [Matvec, Gemm],
     matvec: matvec(Vnni, 2),
     gemm: gemm(Vnni, 2),
-    floats: Zmm,
 }
 
 #[derive(Clone, Copy)]

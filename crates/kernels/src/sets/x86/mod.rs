@@ -1,6 +1,10 @@
 //! The instruction sets of x86-64.
 
+#[macro_use]
+mod narrow;
+
 pub mod avx2;
+pub mod avx512;
 pub mod avx512vnni;
 pub mod avxvnni;
 mod ymm;

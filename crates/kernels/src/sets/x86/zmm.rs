@@ -11,7 +11,7 @@ use crate::{Isa, Prefetching};
 pub struct Zmm(pub(super) ());
 
 impl Lanes for Zmm {
-    const ISA: Isa = Isa::Avx512Vnni;
+    const ISA: Isa = Isa::Avx512;
     const PREFETCHING: Prefetching = Prefetching::OneStream;
     const COUNT: usize = 16;
     type Int = __m512i;
