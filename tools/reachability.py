@@ -32,6 +32,8 @@ class Cpu(NamedTuple):
     gemm: str
     matvec: str
     floats: str
+    refused: str = ""
+    """An instruction set that the CPU has and the guest's Linux withholds, which the report must say."""
 
 
 CPUS = {
@@ -40,7 +42,8 @@ CPUS = {
     "arrow_lake": Cpu("bochs", f"{AVX2} avxvnni", "avxvnni", "avxvnni", "avx2"),
     "corei7_skylake_x": Cpu("bochs", f"{AVX2} {AVX512}", "avx512", "avx512", "avx512"),
     "tigerlake": Cpu("bochs", f"{AVX2} {AVX512} avx512vnni", "avx512vnni", "avx512vnni", "avx512"),
-    "sapphire_rapids": Cpu("bochs", f"{AVX2} avxvnni {AVX512} avx512vnni", "avx512vnni", "avx512vnni", "avx512"),
+    # Linux grants AMX only on a CPU that can trap its first use, which Bochs cannot.
+    "sapphire_rapids": Cpu("bochs", f"{AVX2} avxvnni {AVX512} avx512vnni", "avx512vnni", "avx512vnni", "avx512", "amx"),
     "cortex-a53": Cpu("qemu-arm", "neon", "neon", "neon", "neon"),
     "neoverse-n1": Cpu("qemu-arm", "neon dotprod", "dotprod", "dotprod", "neon"),
     "max": Cpu("qemu-arm", "neon dotprod i8mm", "i8mm", "dotprod", "neon"),
@@ -81,6 +84,8 @@ def faults(name: str, binary: str, ids: Path, native_hash: str) -> list[str]:
     found: list[str] = report["faults"]
     if report["host"]["features"] != cpu.features.split():
         found.append(f"detected {report['host']['features']}")
+    if cpu.refused and not any(f"has {cpu.refused}, but" in row["reason"] for row in report["tensors"]):
+        found.append(f"the report does not say that {cpu.refused} was refused")
     if hashes != [native_hash] * 2:
         found.append(f"the logits' hashes are {hashes}, not {native_hash}")
     expected = {(loop, phase, f"{loop}_{cpu.floats}") for loop in LOOPS for phase in ("prefill", "decode")}

@@ -19,7 +19,7 @@ use crate::drivers::floats::Floats;
 use crate::{Host, Isa};
 use widelane_base::gguf::TensorType;
 use widelane_base::{Error, Result};
-use widelane_kernels::{Job, MatmulFn, Phase, Signature};
+use widelane_kernels::{Job, MatmulFn, Phase, Signature, withheld_isa};
 
 /// A narrower GEMM must take less than this share of a wider one's time to be chosen.
 const PREFILL_TIE: f64 = 0.95;
@@ -27,6 +27,8 @@ const PREFILL_TIE: f64 = 0.95;
 const DECODE_TIE: f64 = 0.6;
 /// Enough tokens for every GEMM to stage its weights, and to have a partial tile after its full ones.
 const STAGED_TOKENS: usize = 19;
+/// A whole number of every GEMM's tiles, which have 2, 3, 4, 6, 8 or 16 tokens.
+const TIMED_TOKENS: usize = 48;
 /// Kernels to treat as absent, such as `Q4_K:prefill:avx2,Q6_K:decode:avx2`. It shows what the report would catch.
 const WITHOUT_VARIABLE: &str = "WIDELANE_WITHOUT_KERNELS";
 
@@ -75,6 +77,8 @@ pub struct Choice {
 
 pub struct Dispatch {
     host: Host,
+    /// What the CPU has and the operating system refuses.
+    withheld: Option<Isa>,
     /// The widest that may be used, if the user named one.
     limit: Option<Isa>,
     /// `None` takes the widest kernel with no timing.
@@ -97,7 +101,15 @@ impl Dispatch {
         }
         let timings = (timed && limit.is_none()).then(|| TimingCache::open(cache_dir, &host));
         let without = std::env::var(WITHOUT_VARIABLE).unwrap_or_default().split(',').map(str::to_owned).collect();
-        Ok(Self { host, limit, timings, without, matmuls: BTreeMap::new(), floats: OnceLock::new() })
+        Ok(Self {
+            host,
+            withheld: withheld_isa(),
+            limit,
+            timings,
+            without,
+            matmuls: BTreeMap::new(),
+            floats: OnceLock::new(),
+        })
     }
 
     pub fn host(&self) -> &Host {
@@ -134,8 +146,7 @@ impl Dispatch {
 
     /// The host's instruction sets that add something to a job, widest first.
     fn suited(&self, job: Job) -> Vec<Isa> {
-        let adds = |isa: &Isa| isa.kernels().is_some_and(|set| set.jobs.contains(&job));
-        self.host.isas.iter().copied().rev().filter(adds).collect()
+        self.host.isas.iter().copied().rev().filter(|&isa| adds_to(isa, job)).collect()
     }
 
     fn allows(&self, isa: Isa) -> bool {
@@ -143,7 +154,8 @@ impl Dispatch {
     }
 
     fn choose_matmul(&mut self, ty: TensorType, phase: Phase) -> (MatmulFn, Choice) {
-        let suited = self.suited(Job::of_matmul(ty, phase));
+        let job = Job::of_matmul(ty, phase);
+        let suited = self.suited(job);
         let scalar = find_kernel(ty, phase, Isa::Scalar).expect("every matrix type has a scalar kernel");
         let mut checks = small_trials(ty, phase);
         let mut results_of = |kernel| -> Vec<Vec<u32>> {
@@ -168,7 +180,11 @@ impl Dispatch {
         };
         let (isa, kernel) =
             candidates.get(widest_of_the_fastest(phase, &timings)).copied().unwrap_or((Isa::Scalar, scalar));
-        (kernel, self.explain(&format!("{ty} {phase}"), isa, suited[0], &faults, timings))
+        let mut choice = self.explain(&format!("{ty} {phase}"), isa, suited[0], &faults, timings);
+        if let Some(withheld) = self.withheld.filter(|&isa| adds_to(isa, job) && choice.reason.is_empty()) {
+            choice.reason = format!("this CPU has {withheld}, but the operating system does not allow its use");
+        }
+        (kernel, choice)
     }
 
     /// The widest float loops that give scalar's bits.
@@ -212,6 +228,10 @@ impl Dispatch {
     }
 }
 
+fn adds_to(isa: Isa, job: Job) -> bool {
+    isa.kernels().is_some_and(|set| set.jobs.contains(&job))
+}
+
 fn trial(ty: TensorType, tokens: usize, groups: usize) -> KernelTrial {
     KernelTrial::new(ty, Isa::Scalar, tokens, groups).expect("every matrix type has a scalar kernel")
 }
@@ -231,7 +251,7 @@ fn widest_of_the_fastest(phase: Phase, timings: &[Timing]) -> usize {
 
 /// Alternates the candidates for about 1 ms each, and keeps each one's best run.
 fn time(ty: TensorType, phase: Phase, candidates: &[(Isa, MatmulFn)]) -> Vec<Timing> {
-    let mut trial = trial(ty, if phase == Phase::Decode { 1 } else { 24 }, 2);
+    let mut trial = trial(ty, if phase == Phase::Decode { 1 } else { TIMED_TOKENS }, 2);
     let mut best = vec![Duration::MAX; candidates.len()];
     for _ in 0..4 {
         for (best, &(_, kernel)) in best.iter_mut().zip(candidates) {
@@ -274,6 +294,18 @@ mod tests {
         assert_eq!(widest(&[Scalar, Avx2, AvxVnni]), [AvxVnni, AvxVnni, Avx2]);
         assert_eq!(widest(&[Scalar, Avx2, Avx512]), [Avx512; 3]);
         assert_eq!(widest(&[Scalar, Avx2, Avx512, Avx512Vnni]), [Avx512Vnni, Avx512Vnni, Avx512]);
+        assert_eq!(widest(&[Scalar, Avx2, AvxVnni, Avx512, Avx512Vnni, Amx]), [Amx, Avx512Vnni, Avx512]);
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn a_refused_instruction_set_is_named_where_it_would_have_run() {
+        let mut dispatch = Dispatch::new(None, false, None).unwrap();
+        dispatch.host.isas.retain(|&isa| isa != Isa::Amx);
+        dispatch.withheld = Some(Isa::Amx);
+        let [gemm, matvec] = Phase::ALL.map(|phase| dispatch.choice(TensorType::Q4_K, phase));
+        assert!(gemm.explained && gemm.reason.contains("has amx, but the operating system"), "{gemm:?}");
+        assert!(!matvec.reason.contains("amx"), "{matvec:?}");
     }
 
     #[test]
@@ -281,7 +313,7 @@ mod tests {
         use Isa::*;
         let released = [Scalar, Avx2, AvxVnni, Avx512Vnni, Neon, Dotprod, I8mm];
         assert_eq!(released.map(|isa| isa as usize), [0, 1, 2, 3, 4, 5, 6]);
-        assert!(released.is_sorted() && [AvxVnni, Avx512, Avx512Vnni].is_sorted());
+        assert!(released.is_sorted() && [AvxVnni, Avx512, Avx512Vnni, Amx].is_sorted());
         assert!(widelane_kernels::TABLE.is_sorted_by_key(|set| set.isa));
     }
 }

@@ -1,4 +1,5 @@
 use super::guarded::Guarded;
+use super::matrix_unit::modelled_gemm;
 use super::{all_floats, assert_close, bits, isas};
 use crate::dispatch::trials::{find_kernel, random_floats, random_rows, tame_floats};
 use crate::memory::activations::{Activations, Forms};
@@ -6,7 +7,7 @@ use crate::{Buffer, Cpu, Dispatch, Isa, Matrix, Threads, Write, pack_matrices};
 use widelane_base::gguf::{Gguf, Metadata, TensorInfo, TensorType, Writer};
 use widelane_kernels::formats::{MATRIX_TYPES, has_short_groups, is_float, matrix_type, pack_panel, panel_bytes};
 use widelane_kernels::layout::{BLOCK, GROUP, PANEL_ROWS};
-use widelane_kernels::{PanelJob, Phase, STREAMS, Signature, set_up_thread};
+use widelane_kernels::{MatmulFn, PanelJob, Phase, STREAMS, Signature, set_up_thread};
 
 fn depths(ty: TensorType) -> Vec<usize> {
     let depths: &[usize] = if has_short_groups(ty) { &[32, 96, 576, 2880] } else { &[GROUP, 3 * GROUP] };
@@ -22,6 +23,16 @@ fn activations(cpu: &mut Cpu, depth: usize, values: &[f32]) -> Activations {
 
 fn cpu(threads: usize) -> Cpu {
     Cpu::new(Threads::exactly(threads), all_floats().pop().unwrap().1).unwrap()
+}
+
+/// A name for messages, the instruction set that the kernel should report, and the kernel.
+type Kernel = (String, Isa, MatmulFn);
+
+/// Each kernel that can multiply `ty` by this many tokens on this host, scalar first.
+fn kernels(ty: TensorType, tokens: usize) -> Vec<Kernel> {
+    let real = |isa: Isa| Some((isa.to_string(), isa, find_kernel(ty, Phase::of_batch(tokens), isa)?));
+    let modelled = modelled_gemm(ty, tokens).map(|kernel| ("the model of AMX".to_owned(), Isa::Scalar, kernel));
+    isas().into_iter().filter_map(real).chain(modelled).collect()
 }
 
 /// The product in f64 of the dequantised rows with the values that the kernel is meant to see.
@@ -44,9 +55,8 @@ fn check_panel(cpu: &mut Cpu, ty: TensorType, rows: &[u8], depth: usize, values:
     let mut panel = vec![0; panel_bytes(ty, depth)];
     pack_panel(ty, depth, rows, &mut panel);
     let mut panel = Guarded::copy_of(&panel);
-    let mut run = |isa: Isa, input: &Activations| {
+    let mut run = |(_, isa, kernel): &Kernel, input: &Activations| {
         let (tokens, phase) = (input.tokens(), Phase::of_batch(input.tokens()));
-        let kernel = find_kernel(ty, phase, isa)?;
         let (mut groups, mut floats) = (Guarded::copy_of(input.groups()), Guarded::copy_of(&values[..tokens * depth]));
         let mut out = Guarded::copy_of(&vec![f32::NAN; tokens * PANEL_ROWS]);
         let (panel, groups, floats) = (panel.pointer(), groups.pointer(), floats.pointer());
@@ -54,19 +64,19 @@ fn check_panel(cpu: &mut Cpu, ty: TensorType, rows: &[u8], depth: usize, values:
         set_up_thread();
         // SAFETY: the host has the instruction set, and the buffers have exactly the sizes that the job states.
         let ran = unsafe { kernel(&job, out.pointer(), &mut bytemuck::zeroed_box()) };
-        assert_eq!(ran, Signature { isa, phase });
-        Some(out.values::<f32>().to_vec())
+        assert_eq!(ran, Signature { isa: *isa, phase });
+        out.values::<f32>().to_vec()
     };
 
     let all = activations(cpu, depth, values);
-    let scalar = run(Isa::Scalar, &all).unwrap();
+    let scalar = run(&kernels(ty, all.tokens())[0], &all);
     assert_close(&scalar, &reference(ty, rows, &all, values), 1e-4, &format!("{ty}, depth {depth}"));
     for &tokens in batches {
         let input = activations(cpu, depth, &values[..tokens * depth]);
-        for isa in isas().into_iter().filter(|&isa| isa != Isa::Scalar || tokens == 1) {
-            if let Some(result) = run(isa, &input) {
-                assert_eq!(bits(&result), bits(&scalar[..result.len()]), "{ty} on {isa}, {depth} by {tokens}");
-            }
+        // Scalar's GEMM is the reference, and its matvec is not.
+        for kernel in &kernels(ty, tokens)[usize::from(tokens > 1)..] {
+            let result = run(kernel, &input);
+            assert_eq!(bits(&result), bits(&scalar[..result.len()]), "{ty} on {}, {depth} by {tokens}", kernel.0);
         }
     }
 }
@@ -77,8 +87,8 @@ fn every_instruction_set_has_every_type() {
         .into_iter()
         .flat_map(|isa| MATRIX_TYPES.into_iter().flat_map(move |ty| Phase::ALL.map(|phase| (isa, ty, phase))))
     {
-        let integers_only = matches!(isa, Isa::AvxVnni | Isa::Avx512Vnni | Isa::Dotprod | Isa::I8mm);
-        let exempt = integers_only && is_float(ty) || (isa, phase) == (Isa::I8mm, Phase::Decode);
+        let integers_only = matches!(isa, Isa::AvxVnni | Isa::Avx512Vnni | Isa::Amx | Isa::Dotprod | Isa::I8mm);
+        let exempt = integers_only && is_float(ty) || matches!(isa, Isa::Amx | Isa::I8mm) && phase == Phase::Decode;
         assert_eq!(find_kernel(ty, phase, isa).is_some(), !exempt, "{ty} {phase} {isa}");
     }
 }
@@ -108,22 +118,20 @@ fn several_panels_at_once_equal_one_at_a_time() {
             pack_panel(ty, depth, &random_rows(ty, seed, PANEL_ROWS, depth), panel);
         }
         let mut packed = Guarded::copy_of(&packed);
-        let mut run = |isa: Isa, first: usize, panels: usize| {
-            let kernel = find_kernel(ty, Phase::of_batch(tokens), isa)?;
+        let mut run = |kernel: MatmulFn, first: usize, panels: usize| {
             let job = input.job(packed.pointer::<u8>().wrapping_add(first * bytes), input.segments()[0]);
             let job = PanelJob { panels, panel_stride: 2 * bytes, ..job };
             let mut out = Guarded::copy_of(&vec![f32::NAN; panels * tokens * PANEL_ROWS]);
             set_up_thread();
             // SAFETY: the host has the instruction set, and the buffers hold the panels and outputs that the job states.
             unsafe { kernel(&job, out.pointer(), &mut bytemuck::zeroed_box()) };
-            Some(out.values::<f32>().to_vec())
+            out.values::<f32>().to_vec()
         };
-        let expected: Vec<f32> = (0..STREAMS).flat_map(|panel| run(Isa::Scalar, 2 * panel, 1).unwrap()).collect();
+        let kernels = kernels(ty, tokens);
+        let expected: Vec<f32> = (0..STREAMS).flat_map(|panel| run(kernels[0].2, 2 * panel, 1)).collect();
         assert!(expected.iter().all(|value| value.is_finite()));
-        for isa in isas() {
-            if let Some(result) = run(isa, 0, STREAMS) {
-                assert_eq!(bits(&result), bits(&expected), "{ty} on {isa}, {tokens} tokens");
-            }
+        for (name, _, kernel) in kernels {
+            assert_eq!(bits(&run(kernel, 0, STREAMS)), bits(&expected), "{ty} on {name}, {tokens} tokens");
         }
     }
 }

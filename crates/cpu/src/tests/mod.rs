@@ -4,6 +4,7 @@ mod float_loops;
 mod guarded;
 mod kv_blocks;
 mod matmul;
+mod matrix_unit;
 mod mixers;
 
 use crate::drivers::floats::Floats;

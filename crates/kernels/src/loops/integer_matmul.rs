@@ -87,6 +87,12 @@ unsafe fn stream<F: Format, D: Dot, const R: usize, const WIDEST: usize>(dot: D,
     }
 }
 
+/// What a GEMM prefetches while it works on `group`.
+#[inline(always)]
+pub fn lookahead<F: Format>(group: *const u8) -> Lookahead {
+    Lookahead::of(group.wrapping_add(PREFETCH_BYTES.max(F::GROUP_BYTES)), F::GROUP_BYTES)
+}
+
 /// Unpacks one group of `panel` at a time into `staging`, and sweeps all the tokens over it.
 ///
 /// # Safety
@@ -103,7 +109,7 @@ unsafe fn sweep<F: Format, D: Dot, const R: usize>(
     for index in 0..job.depth.div_ceil(GROUP) {
         let group = panel.add(index * F::GROUP_BYTES);
         let blocks = blocks_in_group::<F>(job.depth, index * GROUP);
-        let mut ahead = Lookahead::of(group.wrapping_add(PREFETCH_BYTES.max(F::GROUP_BYTES)), F::GROUP_BYTES);
+        let mut ahead = lookahead::<F>(group);
         staged_tile::stage::<F, D>(dot, group, blocks, staging, &mut ahead);
         let first = Tile { tokens: job.groups.add(index * job.group_stride), out, blocks };
         let mut done = 0;

@@ -18,6 +18,7 @@ pub mod float_matmul;
 pub mod integer_matmul;
 pub mod lanes;
 pub mod math;
+pub mod matrix_unit;
 mod packed_tile;
 pub mod staged_tile;
 pub mod tile;

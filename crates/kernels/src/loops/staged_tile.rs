@@ -15,12 +15,12 @@ const MOST_TILE_TOKENS: usize = 8;
 #[repr(C, align(64))]
 pub struct Staging {
     sums: [PanelRow; MOST_TILE_TOKENS],
-    factors: PanelRow,
-    min_factors: PanelRow,
-    scales: [[PanelRow; 2]; GROUP_BLOCKS],
-    mins: [[PanelRow; 2]; GROUP_BLOCKS],
+    pub(super) factors: PanelRow,
+    pub(super) min_factors: PanelRow,
+    pub(super) scales: [[PanelRow; 2]; GROUP_BLOCKS],
+    pub(super) mins: [[PanelRow; 2]; GROUP_BLOCKS],
     /// [`lines`] for each block, with no gaps.
-    lines: [PanelRow; 16 * GROUP_BLOCKS],
+    pub(super) lines: [PanelRow; 16 * GROUP_BLOCKS],
 }
 
 struct Staged<D: Dot> {
@@ -74,7 +74,14 @@ pub unsafe fn stage<F: Format, D: Dot>(
             forget_memory();
         }
     });
-    for row in (0..PANEL_ROWS).step_by(D::Lanes::COUNT) {
+    stage_factors::<F, _>(lanes, group, staging);
+}
+
+/// # Safety
+/// `group` must point at a packed group of `F`.
+#[inline(always)]
+pub unsafe fn stage_factors<F: Format, L: Lanes>(lanes: L, group: *const u8, staging: &mut Staging) {
+    for row in (0..PANEL_ROWS).step_by(L::COUNT) {
         let (factor, min_factor) = group_factors::<_, F>(Rows { lanes, group, row });
         lanes.write_f32(staging.factors.as_mut_ptr().add(row), factor);
         lanes.write_f32(staging.min_factors.as_mut_ptr().add(row), min_factor);

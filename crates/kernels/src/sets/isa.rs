@@ -30,16 +30,19 @@ pub enum Isa {
     // Programs may have stored these numbers, so new variants go last. `ALL` gives the order.
     /// AVX-512 F, BW and VL without VNNI.
     Avx512,
+    /// The AMX matrix unit beside AVX-512 with VNNI, for prefill.
+    Amx,
 }
 
 impl Isa {
     #[doc(hidden)]
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Scalar,
         Self::Avx2,
         Self::AvxVnni,
         Self::Avx512,
         Self::Avx512Vnni,
+        Self::Amx,
         Self::Neon,
         Self::Dotprod,
         Self::I8mm,
@@ -52,6 +55,7 @@ impl Isa {
             Self::AvxVnni => "avxvnni",
             Self::Avx512 => "avx512",
             Self::Avx512Vnni => "avx512vnni",
+            Self::Amx => "amx",
             Self::Neon => "neon",
             Self::Dotprod => "dotprod",
             Self::I8mm => "i8mm",

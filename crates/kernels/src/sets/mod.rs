@@ -18,16 +18,21 @@ use widelane_quant::TensorType;
 pub use self::arm::detected_features;
 pub use self::isa::Isa;
 #[cfg(target_arch = "x86_64")]
-pub use self::x86::detected_features;
+pub use self::x86::{detected_features, withheld_isa};
 use crate::formats::is_float;
 use crate::loops::{attention, delta, elementwise};
 use crate::{Activation, MatmulFn, Pairing, Phase, Prefetching};
 
 /// Every instruction set's kernels in this build, narrowest first.
 pub static TABLE: &[&KernelSet] = cfg_select! {
-    target_arch = "x86_64" => {
-        &[&scalar::KERNELS, &x86::avx2::KERNELS, &x86::avxvnni::KERNELS, &x86::avx512::KERNELS, &x86::avx512vnni::KERNELS]
-    }
+    target_arch = "x86_64" => &[
+        &scalar::KERNELS,
+        &x86::avx2::KERNELS,
+        &x86::avxvnni::KERNELS,
+        &x86::avx512::KERNELS,
+        &x86::avx512vnni::KERNELS,
+        &x86::amx::KERNELS,
+    ],
     target_arch = "aarch64" => &[&scalar::KERNELS, &arm::neon::KERNELS, &arm::dotprod::KERNELS, &arm::i8mm::KERNELS],
     _ => &[&scalar::KERNELS],
 };
@@ -36,6 +41,12 @@ pub static TABLE: &[&KernelSet] = cfg_select! {
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 pub fn detected_features() -> Vec<&'static str> {
     Vec::new()
+}
+
+/// Only x86-64 has an instruction set that a process must ask for.
+#[cfg(not(target_arch = "x86_64"))]
+pub fn withheld_isa() -> Option<Isa> {
+    None
 }
 
 /// All that is particular to one instruction set.
@@ -61,8 +72,19 @@ impl KernelSet {
         self.features.iter().copied().filter(|feature| !present.contains(feature)).collect()
     }
 
-    pub fn matmul(&self, ty: TensorType, phase: Phase) -> Option<MatmulFn> {
-        self.matmuls.iter().copied().flatten().find(|row| row.ty == ty && row.phase == phase).map(|row| row.run)
+    /// It is `const` so that one set can call another's kernel with no search at run time.
+    pub const fn matmul(&self, ty: TensorType, phase: Phase) -> Option<MatmulFn> {
+        let mut lists = self.matmuls;
+        while let &[mut rows, ref other_lists @ ..] = lists {
+            while let [row, other_rows @ ..] = rows {
+                if row.ty.id() == ty.id() && row.phase as u8 == phase as u8 {
+                    return Some(row.run);
+                }
+                rows = other_rows;
+            }
+            lists = other_lists;
+        }
+        None
     }
 }
 

@@ -1,11 +1,15 @@
 //! The reference kernels, which define the arithmetic. The float loops are the shared ones with a single lane.
 
+use widelane_quant::TensorType;
+
 use crate::formats::{Format, Rows};
 use crate::layout::{BLOCK, GROUP, GROUP_BLOCKS, PANEL_ROWS};
+use crate::loops::ahead::Lookahead;
 use crate::loops::lanes::Lanes;
 use crate::loops::math;
-use crate::loops::tile::{blocks_in_group, group_factors, scaled_sum};
-use crate::{Isa, PanelJob, PanelRow, Prefetching, Staging};
+use crate::loops::matrix_unit::{self, MatrixUnit, Sweeps};
+use crate::loops::tile::{Tile, blocks_in_group, group_factors, scaled_sum};
+use crate::{Isa, MatmulFn, PanelJob, PanelRow, Phase, Prefetching, Signature, Staging};
 
 kernel_set! {
     isa: Scalar,
@@ -70,6 +74,36 @@ unsafe fn multiply_panel<F: Format>(job: &PanelJob, panel: *const u8, out: &mut 
             }
         }
     }
+}
+
+/// The GEMM for a matrix unit `U`, with single lanes as its vectors, so that a model of the unit can run it on any host.
+/// The kernel needs at least [`SIDE`](matrix_unit::SIDE) tokens, and a thread that is fit for `U`.
+pub fn matrix_unit_gemm<U: MatrixUnit>(ty: TensorType) -> Option<MatmulFn> {
+    unsafe fn sweep<U: MatrixUnit, const HALVES: bool, const MINS: bool>(
+        tile: Tile,
+        count: usize,
+        staging: &Staging,
+        ahead: &mut Lookahead,
+    ) {
+        matrix_unit::sweep::<U, Scalar, HALVES, MINS>(Scalar(()), tile, count, staging, ahead);
+    }
+
+    unsafe fn gemm<U: MatrixUnit, F: Format>(job: &PanelJob, out: *mut PanelRow, staging: &mut Staging) -> Signature {
+        let sweeps: Sweeps =
+            [[sweep::<U, false, false>, sweep::<U, false, true>], [sweep::<U, true, false>, sweep::<U, true, true>]];
+        matrix_unit::gemm::<F, Scalar>(Scalar(()), sweeps, job, out, staging);
+        Signature { isa: Isa::Scalar, phase: Phase::Prefill }
+    }
+
+    macro_rules! by_type {
+        ($floats:tt [$($name:ident)*]) => {
+            match ty {
+                $(TensorType::$name => Some(gemm::<U, crate::formats::$name>),)*
+                _ => None,
+            }
+        };
+    }
+    with_matrix_types!(by_type!())
 }
 
 #[inline]
