@@ -10,11 +10,11 @@ use crate::drivers::floats::Floats;
 use crate::measure::profile::Profile;
 use crate::memory::activations::{Activations, SEGMENT_TOKENS};
 use crate::memory::buffer::{Buffer, SharedPtr};
-use crate::threads::Threads;
 use crate::threads::pool::Pool;
+use crate::threads::{STREAMED_TOKENS, Threads};
 use widelane_base::{Error, Result};
 use widelane_kernels::Isa;
-use widelane_kernels::{PanelRow, Phase, Staging, set_up_thread};
+use widelane_kernels::{PanelRow, Staging, set_up_thread};
 
 /// About as many values as are worth handing to another thread.
 const VALUES_IN_ITEM: usize = 8192;
@@ -92,9 +92,10 @@ impl Cpu {
         self.threads
     }
 
+    /// A few tokens, such as a short draft or one for each of a few users, wait for memory and at barriers just as one
+    /// does. So they take decode's threads, though they take prefill's kernels.
     pub fn begin_pass(&mut self, tokens: usize) {
-        let decoding = Phase::of_batch(tokens) == Phase::Decode;
-        self.pool.set_active(if decoding { self.threads.decode } else { self.threads.prefill });
+        self.pool.set_active(if tokens <= STREAMED_TOKENS { self.threads.decode } else { self.threads.prefill });
         self.batch = tokens;
     }
 

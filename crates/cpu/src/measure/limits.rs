@@ -18,6 +18,7 @@ use widelane_kernels::prefetch;
 const LEAST_BYTES: usize = 256 << 20;
 const MOST_BYTES: usize = 2 << 30;
 const ITEM_BYTES: usize = 256 << 10;
+const GEMM_TOKENS: usize = 96;
 const ROUNDS: usize = 2;
 
 /// The best of a few rounds on all threads.
@@ -46,7 +47,7 @@ impl Cpu {
                 self.read_rate(&arena)
             }
         };
-        self.begin_pass(2);
+        self.begin_pass(GEMM_TOKENS);
         let isas = Isa::available();
         let gemm_gmacs =
             isas.iter().skip(usize::from(isas.len() > 1)).map(|&isa| self.gemm_rate(isa)).fold(0.0, f64::max);
@@ -75,7 +76,8 @@ impl Cpu {
 
     fn gemm_rate(&mut self, isa: Isa) -> f64 {
         let threads = self.pool.active();
-        let trials: Vec<_> = (0..threads).filter_map(|_| KernelTrial::new(TensorType::Q4_K, isa, 96, 4)).collect();
+        let trials: Vec<_> =
+            (0..threads).filter_map(|_| KernelTrial::new(TensorType::Q4_K, isa, GEMM_TOKENS, 4)).collect();
         let Some(work) = trials.first().map(KernelTrial::multiply_adds) else { return 0.0 };
         let trials: Vec<_> = trials.into_iter().map(Mutex::new).collect();
         let repeats = if isa == Isa::Scalar { 10 } else { 500 };

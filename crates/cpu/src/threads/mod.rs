@@ -5,13 +5,16 @@ mod sync;
 
 use widelane_base::os::{self, LogicalCpu};
 
+/// Up to this many tokens, a product waits for memory more than for arithmetic.
+pub const STREAMED_TOKENS: usize = 3;
+
 /// Thread counts for the two phases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Threads {
-    /// For batches of several tokens.
+    /// For batches of more than a few tokens.
     pub prefill: usize,
-    /// For one token at a time.
+    /// For one token at a time, or a few.
     pub decode: usize,
 }
 
@@ -45,6 +48,17 @@ mod tests {
         let cpus: Vec<_> = cpus.map(|(core, capacity)| LogicalCpu { core, capacity }).collect();
         let threads = Threads::for_cpus(&cpus, limit);
         (threads.prefill, threads.decode)
+    }
+
+    #[test]
+    fn a_small_batch_takes_the_threads_of_decode() {
+        let floats = crate::Dispatch::new(None, false, None).unwrap().floats().0;
+        let mut cpu = crate::Cpu::new(Threads { prefill: 4, decode: 2 }, floats).unwrap();
+        let active = [1, 2, 3, 4, 512].map(|tokens| {
+            cpu.begin_pass(tokens);
+            cpu.pool.active()
+        });
+        assert_eq!(active, [2, 2, 2, 4, 4]);
     }
 
     #[test]

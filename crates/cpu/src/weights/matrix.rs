@@ -7,6 +7,7 @@ use crate::dispatch::Dispatch;
 use crate::drivers::cpu::{Cpu, Scratch, Tally};
 use crate::memory::activations::{Activations, Forms, Segment};
 use crate::memory::buffer::{Arena, SharedPtr};
+use crate::threads::STREAMED_TOKENS;
 use crate::weights::deal::{Deal, Panels};
 use widelane_base::Result;
 use widelane_base::gguf::Tensor;
@@ -16,9 +17,6 @@ use widelane_kernels::{MatmulFn, PanelJob, Phase, Prefetching, STREAMS, Signatur
 
 /// The file's pages are released after about this much is packed, which bounds what is held twice.
 const RELEASE_BYTES: usize = 4 << 20;
-
-/// Up to this many tokens, a product waits for memory more than for arithmetic.
-const STREAMED_TOKENS: usize = 3;
 
 /// Which rows of each expert of a tensor make the matrix. A fused tensor holds several matrices.
 pub type RowRange = Range<usize>;
