@@ -1,5 +1,7 @@
 //! What is particular to an operating system. Where a system does not tell, the answer is empty.
 
+#[cfg(any(target_os = "macos", test))]
+mod apple_cores;
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "others.rs")]
 mod host;

@@ -8,8 +8,12 @@ use super::LogicalCpu;
 /// macOS has no such request, and Windows grants one only with a privilege that users lack.
 pub fn prefer_huge_pages(_: &MmapRaw) {}
 
-/// One for each physical core, all taken to be as fast.
+/// One for each physical core. All are taken to be as fast, but for a Mac's efficiency cores.
 pub fn allowed_cpus() -> Vec<LogicalCpu> {
+    #[cfg(target_os = "macos")]
+    if let Some(cores) = super::apple_cores::cores(super::apple_cores::sysctl) {
+        return cores;
+    }
     (0..System::physical_core_count().unwrap_or(0)).map(|core| LogicalCpu { core, capacity: 1024 }).collect()
 }
 
@@ -23,5 +27,13 @@ pub fn cpu_identity() -> Option<String> {
 pub fn free_memory() -> Option<u64> {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
-    Some(system.ok()?.available_memory()).filter(|&bytes| bytes > 0)
+    let system = system.ok()?;
+    // What macOS calls available takes in other programs' active pages. What it calls used is their own memory, the
+    // wired and the compressed, so the rest is free pages and caches.
+    let free = if cfg!(target_os = "macos") {
+        system.total_memory().saturating_sub(system.used_memory())
+    } else {
+        system.available_memory()
+    };
+    Some(free).filter(|&bytes| bytes > 0)
 }
