@@ -25,6 +25,8 @@ pub trait Format: Recorded {
     /// Whether each half of a block has its own scale and min.
     const HALVES: bool = false;
     const HAS_MINS: bool = false;
+    /// Whether a block's scale is an f16 or a small integer. A [fused fold](crate::loops::dot::Fold) needs that.
+    const SHORT_SCALES: bool = true;
     /// What a loop over a group's blocks must know at compile time.
     const BLOCKS: Blocks = Blocks::Alike;
 

@@ -20,6 +20,7 @@ record! {
     const OFFSET: i32 = 16;
     const LARGEST: i32 = 12;
     const TABLE: Option<[u8; 16]> = offset_table(MXFP4_VALUES, Self::OFFSET);
+    const SHORT_SCALES: bool = false;
     fn fields(rows, block, quad) -> Int { rows.split_nibbles(Self::start_of(block) + 1, quad) }
     fn factor(rows, block) -> Float {
         // The byte is a float's exponent field, so 0 (2^-127) reads as zero. The table's values are doubled.

@@ -16,6 +16,43 @@ pub type Float<D> = <<D as Dot>::Lanes as Lanes>::Float;
 pub trait Weights<D: Dot> {
     unsafe fn line(&self, vector: usize, line: usize) -> Int<D>;
     unsafe fn scale(&self, vector: usize, half: usize) -> Int<D>;
+
+    /// How the block's sums become terms.
+    const FOLD: Fold = Fold::Convert;
+
+    /// Minus [`BIAS`] times the block's first scale, for [`Fold::Fuse`].
+    unsafe fn scaled_bias(&self, _vector: usize) -> Float<D> {
+        unreachable!("only staged weights take that fold")
+    }
+}
+
+/// A float whose last bit is worth 1, with room on either side of it for any block's sum.
+pub const BIAS: f32 = super::math::ROUNDER;
+
+/// How a block's integer sum becomes its term, `sum * scale` rounded once. All give the same bits.
+///
+/// A conversion takes the multipliers' ports on Intel, and twice over on Neoverse. It can be done without: a sum that
+/// starts at the bits of [`BIAS`] reads as the float `BIAS + sum`.
+#[derive(Clone, Copy)]
+#[allow(dead_code, reason = "each architecture takes only some")]
+pub enum Fold {
+    /// A conversion and a multiply.
+    Convert,
+    /// `(that - BIAS) * scale`, for where a multiply-add overwrites its addend, which would cost `Fuse` a copy.
+    Subtract,
+    /// `fma(that, scale, -BIAS * scale)`. `BIAS` has two significant bits, so its product with a short scale is exact.
+    Fuse,
+}
+
+impl Fold {
+    /// The fold of the sum that ends with `half`. A second half cannot be fused, since its addend is the first's term.
+    #[inline(always)]
+    const fn of_half<F: Format>(self, half: usize) -> Self {
+        match self {
+            Self::Fuse if !F::SHORT_SCALES || F::HALVES && half == 1 => Self::Convert,
+            fold => fold,
+        }
+    }
 }
 
 /// A way to multiply codes. A value of the implementing type is proof that the CPU has the instructions.
@@ -36,6 +73,8 @@ pub trait Dot: Copy {
     const STAGED_FROM: usize = 4;
     /// Whether the registers have room for a tile's float sums as well.
     const SUMS_IN_REGISTERS: bool = false;
+    /// The fold of staged tiles. Packed ones convert, since they have few tokens to share the bias among.
+    const FOLD: Fold = Fold::Convert;
     /// Whether sums are 16 bits wide, which cuts blocks as [`Cut`] says.
     const NARROW_SUMS: bool = false;
     /// The tokens in a register tile where narrow sums cut a block into planes.
@@ -101,8 +140,9 @@ pub trait QuadDot: Dot {
     /// One token's 16 codes.
     type Half: Copy;
 
-    /// A sum that has no products yet. `correction` cancels the offset of codes that are multiplied as unsigned.
-    unsafe fn start(self, correction: Int<Self>) -> Self::Sum;
+    /// A sum that has no products yet. `correction` cancels the offset of codes that are multiplied as unsigned, and
+    /// `bias` is zero unless the [`Fold`] needs one.
+    unsafe fn start(self, correction: Int<Self>, bias: Int<Self>) -> Self::Sum;
     unsafe fn half(self, codes: *const i8) -> Self::Half;
     unsafe fn add_quad<F: Format>(self, sum: Self::Sum, line: Int<Self>, half: Self::Half, quad: usize) -> Self::Sum;
     unsafe fn finish<F: Format>(self, sum: Self::Sum) -> Int<Self>;
@@ -122,14 +162,17 @@ pub unsafe fn quad_terms<D: QuadDot, F: Format, const R: usize, const T: usize>(
 ) -> [[Float<D>; R]; T] {
     let lanes = dot.lanes();
     let mut terms = [[lanes.float(0.0); R]; T];
-    let mut sums = [[dot.start(lanes.int(0)); R]; T];
+    let mut sums = [[dot.start(lanes.int(0), lanes.int(0)); R]; T];
     unroll!(half in [0 1] {
         let mut halves = [dot.half((*tokens).codes[block].as_ptr()); T];
         each_token!(t < T {
             let token = &*tokens.add(t);
             halves[t] = dot.half(token.codes[block].as_ptr().add(16 * half));
             if F::HALVES || half == 0 {
-                sums[t] = [dot.start(correction::<_, F>(lanes, token, block, half)); R];
+                let correction = correction::<_, F>(lanes, token, block, half);
+                each_vector!(r < R {
+                    sums[t][r] = dot.start(correction, bias::<D, F, _>(lanes, weights, half));
+                });
             }
         });
         unroll!(quad in [0 1 2 3] {
@@ -147,7 +190,8 @@ pub unsafe fn quad_terms<D: QuadDot, F: Format, const R: usize, const T: usize>(
             each_vector!(r < R {
                 let scale = lanes.with_bits(weights.scale(r, if F::HALVES { half } else { 0 }));
                 each_token!(t < T {
-                    terms[t][r] = scaled::<_, F>(lanes, dot.finish::<F>(sums[t][r]), scale, half, terms[t][r]);
+                    let sum = dot.finish::<F>(sums[t][r]);
+                    terms[t][r] = scaled::<D, F, _>(lanes, weights, r, sum, scale, half, terms[t][r]);
                 });
             });
             forget_memory();
@@ -170,13 +214,38 @@ fn correction<L: Lanes, F: Format>(lanes: L, token: &Group, block: usize, half: 
     }
 }
 
-/// The term so far, once the integer `sum` that ends with `half` is counted.
+/// What the sum that begins with `half` starts from.
 #[inline(always)]
-pub fn scaled<L: Lanes, F: Format>(lanes: L, sum: L::Int, scale: L::Float, half: usize, first: L::Float) -> L::Float {
-    let sum = lanes.convert(sum);
-    match (F::HALVES, half) {
-        (false, _) => lanes.mul(sum, scale),
-        (true, 0) => lanes.settle(lanes.mul(sum, scale)),
-        (true, _) => lanes.fma(sum, scale, first),
+pub fn bias<D: Dot, F: Format, W: Weights<D>>(lanes: D::Lanes, _: &W, half: usize) -> Int<D> {
+    match W::FOLD.of_half::<F>(half) {
+        Fold::Convert => lanes.int(0),
+        Fold::Subtract | Fold::Fuse => lanes.bits(lanes.float(BIAS)),
     }
+}
+
+/// The term so far for register `vector`, once the integer `sum` that ends with `half` is counted.
+///
+/// # Safety
+/// As for the methods of [`Weights`].
+#[inline(always)]
+pub unsafe fn scaled<D: Dot, F: Format, W: Weights<D>>(
+    lanes: D::Lanes,
+    weights: &W,
+    vector: usize,
+    sum: Int<D>,
+    scale: Float<D>,
+    half: usize,
+    first: Float<D>,
+) -> Float<D> {
+    let term = match W::FOLD.of_half::<F>(half) {
+        Fold::Fuse => lanes.fma(lanes.with_bits(sum), scale, weights.scaled_bias(vector)),
+        fold => {
+            let sum = match fold {
+                Fold::Subtract => lanes.sub(lanes.with_bits(sum), lanes.float(BIAS)),
+                _ => lanes.convert(sum),
+            };
+            if F::HALVES && half == 1 { lanes.fma(sum, scale, first) } else { lanes.mul(sum, scale) }
+        }
+    };
+    if F::HALVES && half == 0 { lanes.settle(term) } else { term }
 }

@@ -1,7 +1,7 @@
 //! A group of weights that is unpacked once into L1, and the register tile that sweeps tokens over it.
 
 use super::ahead::Lookahead;
-use super::dot::{Dot, Float, Int, Weights, lines};
+use super::dot::{BIAS, Dot, Float, Fold, Int, Weights, lines};
 use super::lanes::{Lanes, forget_memory};
 use super::tile::{Tile, add_group, group_factors, scaled_sum};
 use crate::PanelRow;
@@ -19,17 +19,28 @@ pub struct Staging {
     pub(super) min_factors: PanelRow,
     pub(super) scales: [[PanelRow; 2]; GROUP_BLOCKS],
     pub(super) mins: [[PanelRow; 2]; GROUP_BLOCKS],
+    /// For [`Fold::Fuse`]: each block's first scale times minus the bias.
+    scaled_biases: [PanelRow; GROUP_BLOCKS],
     /// [`lines`] for each block, with no gaps.
     pub(super) lines: [PanelRow; 16 * GROUP_BLOCKS],
 }
 
+/// One block of a staged group, for one pass over its rows.
 struct Staged<D: Dot> {
     lanes: D::Lanes,
     lines: *const f32,
     scales: *const f32,
+    scaled_biases: *const f32,
 }
 
 impl<D: Dot> Weights<D> for Staged<D> {
+    const FOLD: Fold = D::FOLD;
+
+    #[inline(always)]
+    unsafe fn scaled_bias(&self, vector: usize) -> Float<D> {
+        self.lanes.read_f32(self.scaled_biases.add(vector * D::Lanes::COUNT))
+    }
+
     #[inline(always)]
     unsafe fn line(&self, vector: usize, line: usize) -> Int<D> {
         self.lanes.read(self.lines.add(line * PANEL_ROWS + vector * D::Lanes::COUNT).cast())
@@ -67,6 +78,10 @@ pub unsafe fn stage<F: Format, D: Dot>(
             unroll!(half in [0 1] below F::SCALES_IN_BLOCK, {
                 let scale = dot.scale::<F>(rows, block, half);
                 lanes.write(staging.scales[block][half].as_mut_ptr().add(row).cast(), scale);
+                if const { half == 0 && matches!(D::FOLD, Fold::Fuse) } {
+                    let scaled_bias = lanes.mul(lanes.with_bits(scale), lanes.float(-BIAS));
+                    lanes.write_f32(staging.scaled_biases[block].as_mut_ptr().add(row), scaled_bias);
+                }
                 if F::HAS_MINS {
                     lanes.write_f32(staging.mins[block][half].as_mut_ptr().add(row), F::min(rows, block, half));
                 }
@@ -118,6 +133,7 @@ pub unsafe fn run<F: Format, D: Dot, const R: usize, const T: usize>(
                     .cast::<f32>()
                     .add(block * const { lines::<D, F>() } * PANEL_ROWS + row),
                 scales: (&raw const (*staging).scales).cast::<f32>().add(block * 2 * PANEL_ROWS + row),
+                scaled_biases: (&raw const (*staging).scaled_biases).cast::<f32>().add(block * PANEL_ROWS + row),
             };
             let terms = dot.terms::<F, R, T>(&weights, tile.tokens, block);
             each_token!(t < T {

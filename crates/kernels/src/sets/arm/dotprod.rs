@@ -6,7 +6,7 @@ use std::arch::asm;
 use super::vectors::{Neon, centred};
 use crate::Isa;
 use crate::formats::{Format, Rows};
-use crate::loops::dot::{Dot, QuadDot};
+use crate::loops::dot::{Dot, Fold, QuadDot};
 use crate::loops::integer_matmul::{gemm, matvec};
 use crate::loops::lanes::Lanes;
 
@@ -22,9 +22,12 @@ kernel_set! {
 #[derive(Clone, Copy)]
 struct Sdot(());
 
-// Four registers by four tokens are 16 sums, beside four lines and four tokens' codes. With halves each sum has the
-// first half's term beside it, and three tokens take 31 registers.
-quad_dot!(Sdot, Isa::Dotprod, Neon, tile_tokens: 4, with_halves: 3,
+// Four registers by three tokens are 12 integer sums and 12 float sums, beside four lines and three tokens' codes. With
+// halves each sum has the first half's term beside it, so two tokens take the same 24 registers.
+quad_dot!(Sdot, Isa::Dotprod, Neon, tile_tokens: 3, with_halves: 2,
+    const SUMS_IN_REGISTERS: bool = true;
+    const FOLD: Fold = Fold::Subtract;
+
     #[inline(always)]
     unsafe fn line<F: Format>(self, rows: Rows<Neon>, block: usize, line: usize) -> int32x4_t {
         centred::<F>(rows, block, line)
@@ -50,8 +53,8 @@ impl QuadDot for Sdot {
     type Half = int8x16_t;
 
     #[inline(always)]
-    unsafe fn start(self, _: int32x4_t) -> int32x4_t {
-        vdupq_n_s32(0)
+    unsafe fn start(self, _: int32x4_t, bias: int32x4_t) -> int32x4_t {
+        bias
     }
 
     #[inline(always)]

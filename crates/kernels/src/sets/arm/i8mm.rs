@@ -5,7 +5,7 @@ use std::arch::asm;
 
 use super::vectors::{Neon, centred};
 use crate::formats::{Format, Rows};
-use crate::loops::dot::{Dot, Weights, scaled};
+use crate::loops::dot::{Dot, Fold, Weights, bias, scaled};
 use crate::loops::integer_matmul::gemm;
 use crate::{Group, Isa};
 
@@ -37,9 +37,11 @@ fn smmla(mut sum: int64x2_t, tokens: int64x2_t, rows: int32x4_t) -> int64x2_t {
 
 impl Dot for Smmla {
     const ISA: Isa = Isa::I8mm;
-    // Two registers by eight tokens are 16 sums, beside half a block's 8 lines and a pair of tokens' codes. With halves
-    // each sum has the first half's term beside it.
-    const TILE_TOKENS: [usize; 2] = [8, 4];
+    // Two registers by six tokens are 12 integer sums and 12 float sums, beside half a block of each pair of tokens in 6
+    // registers and one line at a time. With halves each sum has the first half's term beside it.
+    const TILE_TOKENS: [usize; 2] = [6, 4];
+    const SUMS_IN_REGISTERS: bool = true;
+    const FOLD: Fold = Fold::Subtract;
     type Lanes = Neon;
 
     #[inline(always)]
@@ -65,26 +67,24 @@ impl Dot for Smmla {
         // For each pair of tokens, the sums with the first two rows and with the last two.
         let mut sums = [[[vdupq_n_s64(0); 2]; R]; T];
         unroll!(half in [0 1] {
-            if F::HALVES {
-                sums = [[[vdupq_n_s64(0); 2]; R]; T];
-            }
-            let mut lines = [[vdupq_n_s32(0); 4]; R];
-            each_vector!(r < R {
-                unroll!(line in [0 1 2 3] {
-                    lines[r][line] = weights.line(r, 4 * half + line);
-                });
-            });
-            unroll!(pair in [0 1 2 3] below T.div_ceil(2), {
+            // For each pair of tokens, the first eight values of both, and the last eight.
+            let mut eights = [[vdupq_n_s64(0); 2]; T];
+            unroll!(pair in [0 1 2] below T.div_ceil(2), {
                 // An odd token out is paired with itself.
                 let first = vld1q_s64((*tokens.add(2 * pair)).codes[block].as_ptr().add(16 * half).cast());
                 let second = tokens.add((2 * pair + 1).min(T - 1));
                 let second = vld1q_s64((*second).codes[block].as_ptr().add(16 * half).cast());
-                let eights = [vzip1q_s64(first, second), vzip2q_s64(first, second)];
-                unroll!(eight in [0 1] {
-                    each_vector!(r < R {
-                        unroll!(two in [0 1] {
-                            sums[pair][r][two] = smmla(sums[pair][r][two], eights[eight], lines[r][2 * eight + two]);
-                        });
+                eights[pair] = [vzip1q_s64(first, second), vzip2q_s64(first, second)];
+            });
+            unroll!(line in [0 1 2 3] {
+                each_vector!(r < R {
+                    let rows = weights.line(r, 4 * half + line);
+                    unroll!(pair in [0 1 2] below T.div_ceil(2), {
+                        let sum = &mut sums[pair][r][line % 2];
+                        if const { line < 2 && (F::HALVES || half == 0) } {
+                            *sum = vreinterpretq_s64_s32(bias::<Self, F, _>(Neon(()), weights, half));
+                        }
+                        *sum = smmla(*sum, eights[pair][line / 2], rows);
                     });
                 });
             });
@@ -94,7 +94,8 @@ impl Dot for Smmla {
                     each_token!(t < T {
                         let [low, high] = sums[t / 2][r];
                         let sum = if t.is_multiple_of(2) { vzip1q_s64(low, high) } else { vzip2q_s64(low, high) };
-                        terms[t][r] = scaled::<_, F>(Neon(()), vreinterpretq_s32_s64(sum), scale, half, terms[t][r]);
+                        let sum = vreinterpretq_s32_s64(sum);
+                        terms[t][r] = scaled::<Self, F, _>(Neon(()), weights, r, sum, scale, half, terms[t][r]);
                     });
                 });
             }

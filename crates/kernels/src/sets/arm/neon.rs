@@ -40,7 +40,7 @@ impl QuadDot for Widening {
     type Half = *const i32;
 
     #[inline(always)]
-    unsafe fn start(self, _: int32x4_t) -> Self::Sum {
+    unsafe fn start(self, _: int32x4_t, _: int32x4_t) -> Self::Sum {
         [vdupq_n_s16(0); 2]
     }
 

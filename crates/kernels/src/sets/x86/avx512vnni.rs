@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use super::zmm::{Zmm, pinned};
 use crate::Isa;
 use crate::formats::Format;
-use crate::loops::dot::{Dot, QuadDot};
+use crate::loops::dot::{Dot, Fold, QuadDot};
 use crate::loops::integer_matmul::{gemm, matvec};
 use crate::loops::lanes::Lanes;
 
@@ -27,6 +27,7 @@ struct Vnni(());
 quad_dot!(Vnni, Isa::Avx512Vnni, Zmm, tile_tokens: 6, with_halves: 4,
     const STAGED_FROM: usize = 17;
     const SUMS_IN_REGISTERS: bool = true;
+    const FOLD: Fold = Fold::Fuse;
 );
 
 impl QuadDot for Vnni {
@@ -34,8 +35,8 @@ impl QuadDot for Vnni {
     type Half = *const i32;
 
     #[inline(always)]
-    unsafe fn start(self, correction: __m512i) -> __m512i {
-        correction
+    unsafe fn start(self, correction: __m512i, bias: __m512i) -> __m512i {
+        _mm512_add_epi32(correction, bias)
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use super::ymm::{Ymm, pinned};
 use crate::Isa;
 use crate::formats::Format;
-use crate::loops::dot::{Dot, QuadDot};
+use crate::loops::dot::{Dot, Fold, QuadDot};
 use crate::loops::integer_matmul::{gemm, matvec};
 use crate::loops::lanes::Lanes;
 
@@ -23,15 +23,17 @@ struct Vnni(());
 
 // Two registers by six tokens are 12 sums, which with two lines and one token's quad take 15 of the 16 registers.
 // With halves each sum has the first half's term beside it, so there are half as many tokens.
-quad_dot!(Vnni, Isa::AvxVnni, Ymm, tile_tokens: 6, with_halves: 3);
+quad_dot!(Vnni, Isa::AvxVnni, Ymm, tile_tokens: 6, with_halves: 3,
+    const FOLD: Fold = Fold::Fuse;
+);
 
 impl QuadDot for Vnni {
     type Sum = __m256i;
     type Half = *const i32;
 
     #[inline(always)]
-    unsafe fn start(self, correction: __m256i) -> __m256i {
-        correction
+    unsafe fn start(self, correction: __m256i, bias: __m256i) -> __m256i {
+        _mm256_add_epi32(correction, bias)
     }
 
     #[inline(always)]
