@@ -93,8 +93,7 @@ impl Calls<'_> {
         if !openers.is_empty() {
             bodies.push(format!("{} {after_open}", self.ending_in(&lead, &openers.join(" | "))));
         }
-        // A tag that opens only the call's body is as sure a sign as the opening marker, which models leave out.
-        if before_name.starts_with('<') {
+        if self.form.body_opens_with_a_tag() {
             bodies.push(format!("{} {call} {after_first}", self.ending_in(&lead, &literal(before_name))));
         }
         bodies.extend(lead.map(|prose| format!("{prose}?")));

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Constraint, Demands, Grammars};
 use crate::generate::{Schema, ToolChoice};
-use crate::text::calls::samples::{Random, Reading, form, read, tool, tools};
+use crate::text::calls::samples::{Random, Reading, form, functions, read, tool, tools};
 use crate::text::calls::{CallForm, FORMS, PLAIN_JSON};
 use crate::text::{ReplyParser, ToolCall};
 
@@ -107,15 +107,18 @@ fn kinds_of_form() -> [&'static CallForm; 7] {
 }
 
 #[test]
-fn each_grammar_accepts_what_its_writer_writes() {
+fn each_grammar_accepts_what_its_writer_writes_and_its_parser_reads_that() {
     let mut random = Random::new(5);
     for form in FORMS.into_iter().chain([&PLAIN_JSON]) {
         for round in 0..8 {
             let mut case = Case::new(form, if round % 2 == 0 { ToolChoice::Required } else { ToolChoice::Auto });
             case.tools = tools(round < 6);
-            case.answer = (round % 4 == 3).then(|| json!({ "type": "object" }));
-            let text = form.write(&random.calls());
+            case.answer = (round % 4 >= 2).then(|| json!({ "type": "object" }));
+            let calls = [random.calls(), random.calls()].concat();
+            let text = form.write(&calls);
             assert!(case.allows(&text), "{} in round {round}: {text:?}", form.name);
+            let expected = Reading { calls: functions(&calls), ..Reading::default() };
+            assert_eq!(read(case.start().0, &random.cut(&text)), expected, "{} in round {round}", form.name);
         }
     }
 }
@@ -123,12 +126,17 @@ fn each_grammar_accepts_what_its_writer_writes() {
 #[test]
 fn what_a_grammar_allows_is_read_as_valid_calls() {
     let mut random = Random::new(6);
-    for form in FORMS {
-        let case = Case::new(form, ToolChoice::Required);
+    for (form, choice) in FORMS.into_iter().flat_map(|form| [(form, ToolChoice::Required), (form, ToolChoice::Auto)]) {
+        let answer = matches!(choice, ToolChoice::Auto).then(|| json!({ "const": 7 }));
+        let case = Case { answer, ..Case::new(form, choice) };
         let finished: Vec<_> = (0..12).filter_map(|_| case.wander(&mut random)).collect();
         assert!(finished.len() >= 8, "{}", form.name);
         for (written, reading, constraint) in finished {
-            assert!(reading.text.is_empty() && !reading.calls.is_empty(), "{written:?} gave {reading:?}");
+            let text = if reading.calls.is_empty() && case.answer.is_some() { "7" } else { "" };
+            assert!(
+                reading.text == text && text.is_empty() != reading.calls.is_empty(),
+                "{written:?} gave {reading:?}"
+            );
             for call in reading.calls {
                 // A random exponent can be too large for the checker to hold.
                 if serde_json::from_str::<Value>(&call.arguments).is_ok() {

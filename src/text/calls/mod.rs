@@ -108,6 +108,11 @@ pub(crate) struct Tags {
 }
 
 impl CallForm {
+    /// Such a tag is as sure a sign of a call as the opening marker, which models leave out.
+    pub fn body_opens_with_a_tag(&self) -> bool {
+        matches!(&self.body, Body::Named(named) if named.before_name.starts_with('<'))
+    }
+
     /// This form, then the others with the same opening marker, into which its models sometimes slip.
     fn with_relatives(&'static self) -> impl Iterator<Item = &'static Self> {
         let relatives = FORMS.iter().copied().filter(move |other| other.open == self.open && other.name != self.name);

@@ -60,6 +60,8 @@ pub(super) struct Scanner {
     in_reasoning: bool,
     /// Whether the answer has had no prose and no call.
     fresh: bool,
+    /// Whether it has had prose. Until then, even an answer that must be JSON may hold one more call.
+    has_prose: bool,
     /// Whether white space is dropped until something else comes, as it is after a marker.
     after_marker: bool,
     /// Whether the last call was malformed. What is left of it must not be taken for a call with no opening marker.
@@ -78,6 +80,7 @@ impl Scanner {
             withheld: 0,
             in_reasoning: false,
             fresh: true,
+            has_prose: false,
             after_marker: false,
             after_malformed: false,
             no_more_reasoning: false,
@@ -150,7 +153,7 @@ impl Scanner {
 
     fn take_as_prose(&mut self, text: &str, end: usize) {
         (self.at, self.prose_end) = (end, text[..end].trim_end().len());
-        (self.state, self.fresh, self.after_marker) = (State::Prose, false, false);
+        (self.state, self.fresh, self.has_prose, self.after_marker) = (State::Prose, false, true, false);
     }
 
     /// Reads one character or marker.
@@ -163,7 +166,7 @@ impl Scanner {
             }
             return Ok(None);
         }
-        if self.fresh || !rules.json_answer {
+        if !(rules.json_answer && self.has_prose) {
             if let Some(form) = rules.reasoning {
                 let opening = self.reasoning_opening(form, cursor)?;
                 if opening.is_some() {
@@ -225,7 +228,8 @@ impl Scanner {
 
     /// Where a call with no opening marker would be, if one is believed here.
     fn unmarked_place(&self, rules: &Rules) -> Option<Place> {
-        let ruled_out = self.after_malformed || (rules.json_answer && !rules.calls.is_some_and(|form| form.bare));
+        let needs_opening = |form: &CallForm| !form.bare && !form.body_opens_with_a_tag();
+        let ruled_out = self.after_malformed || (rules.json_answer && rules.calls.is_some_and(needs_opening));
         (!ruled_out).then_some(if self.fresh { Place::Start } else { Place::Prose })
     }
 

@@ -177,6 +177,16 @@ fn a_json_answer_keeps_the_markers_in_its_strings() {
 }
 
 #[test]
+fn a_json_answer_that_resembles_a_call_is_the_answer() {
+    let answer = r#"{"name": "lamp", "arguments": {"room": "attic"}}"#;
+    for form in FORMS.into_iter().filter(|form| !form.bare) {
+        let mut parser = ReplyParser::in_form(form, &tools(false), "");
+        parser.expect_json_answer();
+        assert_eq!(read(parser, &[answer]), Reading { text: answer.into(), ..Reading::default() }, "{}", form.name);
+    }
+}
+
+#[test]
 fn a_prefill_is_not_given_out_again() {
     // Each prefill ends in something that the parser holds back.
     for prefill in ["one, two, ", "a <", "the lamp", "so </th"] {
