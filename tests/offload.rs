@@ -1,6 +1,8 @@
 //! Loading, placement and faults, through the example plugin and a mock. Both are compiled here, with `cc`.
 
 mod common;
+#[path = "offload/sublayers.rs"]
+mod sublayers;
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::Path;

@@ -1,11 +1,10 @@
-//! Holds the C header and its Rust twin together: a C compiler must agree with each of Rust's offsets and constants.
-
-use widelane_plugin::abi;
+//! Holds the C headers and their Rust twins together: a C compiler must agree with each of Rust's offsets and constants.
 
 use std::mem::offset_of;
+use std::path::Path;
 use std::process::Command;
 
-const HEADER: &str = include_str!("../csrc/widelane_plugin.h");
+use widelane_plugin::abi;
 
 fn field_size<S, F>(_: fn(&S) -> &F) -> usize {
     size_of::<F>()
@@ -31,7 +30,7 @@ macro_rules! constants {
 }
 
 #[test]
-fn c_and_rust_agree() {
+fn c_and_rust_agree_on_version_1() {
     let layouts = layouts! {
         Text wl_text { bytes }
         Options wl_options { device cache_dir width batch kv_type }
@@ -60,18 +59,61 @@ fn c_and_rust_agree() {
         ABI_VERSION OK DECLINED NO_MEMORY UNAVAILABLE FAILED KV_F16 KV_Q8 PAIR_ADJACENT PAIR_HALVES SILU GELU NO_RUN
         PREFILL DECODE
     };
-    assert_eq!(HEADER.matches("#define WL_").count(), constants.len());
-    let structures = layouts.iter().filter(|(expression, _)| expression.starts_with("sizeof(wl_")).count();
-    assert_eq!(HEADER.matches("\n} wl_").count(), structures);
+    assert_header_agrees("widelane_plugin.h", &layouts, &constants);
+}
 
-    let mut source = format!("#include <stddef.h>\n{HEADER}");
-    for (expression, value) in layouts.iter().chain(&constants) {
+#[test]
+fn c_and_rust_agree_on_version_2() {
+    use widelane_plugin::sublayers as abi;
+    let layouts = layouts! {
+        Options wl_options_2 { common memory_limit panel_layout }
+        DeviceInfo wl_device_info_2 { common link_bytes_per_second }
+        Attention wl_attention_2 { common cache_of value_epsilon }
+        Ffn wl_ffn { gate up down activation }
+        Experts wl_experts {
+            router routed gate_stride up_stride down_stride scales shared shared_gate
+            router_norm routed_input_norm routed_output_norm shared_output_norm count used
+        }
+        LayerInput wl_layer_input { gate projection first row_length }
+        Sublayer wl_sublayer { body kind index norm output_norm output_scale residual_scale }
+        Cost wl_cost_2 { common expert_bytes }
+        Lodging wl_lodging { panels kept kept_bytes first_id place }
+        Pieces wl_pieces { starts first count }
+        Host wl_host { context run_experts }
+        Pass wl_pass_2 { common layer_inputs visits host first count }
+        Traffic wl_traffic { held_picks streamed_picks host_picks bytes_streamed held_experts experts peak_bytes }
+        Plugin wl_plugin_2 {
+            size abi_version exact open close check_sublayer check_head load_sublayer load_head unload_head finish_load
+            new_state free_state export_state import_state forward take_usage weight_bytes_sent traffic
+        }
+    };
+    let constants = constants! {
+        ABI_VERSION_2 NO_DRIVER PANEL_LAYOUT OWN_CACHE NOT_ON_HOST RESIDENT SHARED VISITOR
+        BODY_ATTENTION BODY_DELTA BODY_FFN BODY_EXPERTS BODY_LAYER_INPUT
+    };
+    assert_header_agrees("widelane_sublayers.h", &layouts, &constants);
+}
+
+/// The lists must also name every structure and constant that the header has.
+fn assert_header_agrees(header: &str, layouts: &[(String, usize)], constants: &[(String, usize)]) {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("csrc");
+    let text = std::fs::read_to_string(folder.join(header)).unwrap();
+    assert_eq!(text.matches("#define WL_").count(), constants.len());
+    let structures = layouts.iter().filter(|(expression, _)| expression.starts_with("sizeof(wl_")).count();
+    assert_eq!(text.matches("\n} wl_").count(), structures);
+
+    let mut source = format!("#include <stddef.h>\n{text}");
+    for (expression, value) in layouts.iter().chain(constants) {
         let expression = expression.replace("r#", "");
         source += &format!("_Static_assert({expression} == {value}u, \"{expression}\");\n");
     }
     let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
     std::fs::write(&file, source).unwrap();
-    let output = Command::new("cc").args(["-std=c11", "-pedantic-errors", "-fsyntax-only"]).arg(file.path()).output();
+    let output = Command::new("cc")
+        .args(["-std=c11", "-pedantic-errors", "-fsyntax-only", "-I"])
+        .arg(folder)
+        .arg(file.path())
+        .output();
     let output = output.unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }

@@ -1,13 +1,12 @@
 //! The one forward pass that every family goes through, on the host and on a device.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use super::loader::{Table, copy_row};
 use super::network::Network;
-use super::pass::{Memory, Part, Pass};
-use super::placement::Placement;
-use crate::cpu::{Cpu, Matrix, Write};
-use crate::offload::{Device, DeviceState, Rows};
+use super::pass::Pass;
+use super::placement::{Placement, apply_head, run_on};
+use crate::cpu::Cpu;
 use crate::{Error, Result};
 
 /// What a pass gives for each wanted row.
@@ -41,8 +40,8 @@ impl Forward<'_> {
         let last_state = network.sublayers().rfind(|sublayer| sublayer.body.rewind().is_some()).map(|last| last.index);
         let mut next = 0;
         while next < network.layers.len() && pass.batch.rows() > 0 {
-            let run = placement.runs.iter().position(|run| run.start == next);
-            let Some((device, run)) = placement.device.as_ref().zip(run) else {
+            let run = placement.run_from(next, pass.batch.rows());
+            let Some(device) = placement.device.as_ref().filter(|_| !run.is_empty()) else {
                 for sublayer in &network.layers[next] {
                     sublayer.forward(pass, Some(sublayer.index) == last_state)?;
                     if pass.batch.rows() == 0 {
@@ -52,13 +51,13 @@ impl Forward<'_> {
                 next += 1;
                 continue;
             };
-            next = placement.runs[run].end;
+            next = run.end;
             let ends_states = network.layers.get(next).is_none_or(|layer| last_state < Some(layer[0].index));
             if placement.head && next == network.layers.len() && wanted == Yield::Logits && !out.is_empty() {
                 // The head follows in the same trip.
-                return run_on(device, run, pass, ends_states, Some(out));
+                return run_on((network, placement, device), run, pass, ends_states, Some(out));
             }
-            run_on(device, run, pass, ends_states, None)?;
+            run_on((network, placement, device), run, pass, ends_states, None)?;
             if ends_states {
                 pass.keep_wanted_rows();
             }
@@ -138,43 +137,4 @@ impl Forward<'_> {
         }
         failure.into_inner().map_or(Ok(()), Err)
     }
-}
-
-/// Turns each row of the residual into logits, on `device` or else on the host.
-pub fn apply_head(
-    network: &Network,
-    device: Option<&Device>,
-    cpu: &mut Cpu,
-    memory: &mut Memory,
-    logits: &mut [f32],
-) -> Result<()> {
-    if let Some(device) = device {
-        cpu.enter("device_head");
-        return device.forward(None, [].into_iter(), &mut memory.residual, [].into_iter(), Some(logits));
-    }
-    memory.set_input(cpu, Some(&network.head.norm), Matrix::forms([&network.head.matrix]));
-    cpu.enter("head");
-    cpu.project_into(&memory.input, Write::Replace, [Some((&network.head.matrix, logits))]);
-    Ok(())
-}
-
-/// Takes the pass through one run of a device's layers. If it `ends_states`, only wanted rows need a result.
-fn run_on(
-    device: &Arc<Device>,
-    run: usize,
-    pass: &mut Pass<'_, '_>,
-    ends_states: bool,
-    logits: Option<&mut [f32]>,
-) -> Result<()> {
-    pass.cpu.enter("device");
-    for step in pass.batch.steps.iter_mut().filter(|step| step.sequence.device.is_none()) {
-        step.sequence.device = Some(DeviceState::empty(device)?);
-    }
-    let parts = pass.batch.steps.iter().zip(&*pass.batch.parts).filter_map(|(step, &Part { run, wanted, .. })| {
-        let state = step.sequence.device.as_ref().filter(|_| run.tokens > 0)?;
-        let wanted = if ends_states { wanted } else { run.tokens };
-        Some(Rows { state, position: run.first_position, rows: run.tokens, wanted })
-    });
-    let Memory { residual, angles, .. } = &mut *pass.memory;
-    device.forward(Some(run), parts, residual, angles.iter().map(|angles| &angles.values[..]), logits)
 }

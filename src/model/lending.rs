@@ -1,28 +1,50 @@
 //! Weights as the plugin interface describes them.
 
+use std::ffi::c_void;
 use std::ptr;
 
 use super::loader::Norm;
+use super::network::Network;
 use crate::cpu::Matrix;
 use crate::offload::{Lender, abi};
 
-/// A feature that the interface has no words for, such as "experts".
+/// A feature that the interface has no words for, such as "two-way attention".
 pub type Declined = &'static str;
+
+pub struct LentBody {
+    pub kind: u32,
+    pub body: *const c_void,
+}
 
 pub struct Lending<'a> {
     pub lender: Lender<'a>,
+    /// The length of a token's row of inputs for all the layers.
+    pub layer_inputs: usize,
     /// All the network's matrices. A matrix's id is its place in this list.
     matrices: Vec<&'a Matrix>,
 }
 
 impl<'a> Lending<'a> {
-    pub fn new(matrices: Vec<&'a Matrix>) -> Self {
-        Self { lender: Lender::default(), matrices }
+    pub fn new(network: &'a Network) -> Self {
+        let layer_inputs = network.per_layer.as_ref().map_or(0, |per_layer| per_layer.projection.rows());
+        Self { lender: Lender::default(), layer_inputs, matrices: network.matrices() }
     }
 
-    pub fn matrix(&mut self, matrix: &Matrix) -> abi::Matrix {
+    pub fn matrix(&mut self, matrix: &'a Matrix) -> abi::Matrix {
         let id = self.matrices.iter().position(|&other| ptr::eq(other, matrix)).expect("a matrix of the network");
-        self.lender.matrix(id, matrix.tensor(), matrix.file_range(0, 0..matrix.rows()))
+        self.lender.matrix(id, matrix)
+    }
+
+    /// One that is lacking has no rows.
+    pub fn optional_matrix(&mut self, matrix: Option<&'a Matrix>) -> abi::Matrix {
+        let lacking =
+            abi::Matrix { name: c"".as_ptr(), data: ptr::null(), bytes: 0, id: 0, r#type: 0, rows: 0, depth: 0 };
+        matrix.map_or(lacking, |matrix| self.matrix(matrix))
+    }
+
+    /// `kind` is the `BODY_*` that stands for a `T`.
+    pub fn body<T: 'static>(&mut self, kind: u32, body: T) -> LentBody {
+        LentBody { kind, body: self.lender.keep(body).cast() }
     }
 
     pub fn floats(&self, values: Option<&'a [f32]>) -> *const f32 {

@@ -40,7 +40,7 @@ impl MemoryNeed {
     }
 }
 
-fn need(network: &Network, placement: &Placement, options: &LoadOptions, context: usize) -> MemoryNeed {
+pub fn need(network: &Network, placement: &Placement, options: &LoadOptions, context: usize) -> MemoryNeed {
     let matrices = network.matrices();
     let slots = network.experts_used().unwrap_or(0);
     let widest = matrices[..matrices.len() - 1].iter().map(|matrix| matrix.rows()).max().unwrap_or(0);

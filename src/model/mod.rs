@@ -4,7 +4,6 @@ mod batching;
 mod blocks;
 mod description;
 pub(crate) mod families;
-mod for_plugins;
 mod forward;
 mod identity;
 mod keys;
@@ -15,7 +14,6 @@ mod network;
 mod options;
 mod pass;
 mod placement;
-mod placer;
 pub mod report;
 mod rope;
 mod routing;
@@ -78,7 +76,8 @@ impl Model {
         let (floats, loops) = dispatch.floats();
         let threads = options.threads.map_or_else(Threads::detect, Threads::exactly);
         let mut cpu = Cpu::new(threads, floats)?;
-        let (placement, budget) = placer::place(&mut network, options, &mut cpu, &mut dispatch)?;
+        let mut options = options.clone();
+        let (placement, budget) = placement::place(&mut network, &mut options, &mut cpu)?;
         if budget.context > network.trained_context {
             tracing::warn!("the model was trained on at most {} tokens of context", network.trained_context);
         }
@@ -103,7 +102,7 @@ impl Model {
             placement,
             context: budget.context,
             spare_bytes: budget.spare,
-            options: options.clone(),
+            options,
             pages,
             loops,
             tokenizer: OnceLock::new(),
@@ -149,7 +148,7 @@ impl Model {
         self.context
     }
 
-    /// The options that the model was loaded with.
+    /// The options that the model was loaded with, and the batch as it may have grown.
     pub fn options(&self) -> &LoadOptions {
         &self.options
     }
@@ -165,6 +164,11 @@ impl Model {
         memory::state_bytes(&self.network, &self.placement, &self.options, tokens)
     }
 
+    /// What the rest of such a sequence, which a device holds, takes in the host's form.
+    pub(crate) fn device_state_bytes(&self, tokens: usize) -> u64 {
+        memory::state_bytes(&self.network, &Placement::default(), &self.options, tokens) - self.state_bytes(tokens)
+    }
+
     /// What loading left for sequences and all else, beside the weights and one pass; `None` if there is no known limit.
     pub(crate) fn spare_bytes(&self) -> Option<u64> {
         self.spare_bytes
@@ -178,6 +182,17 @@ impl Model {
     /// Whether a sequence cannot go back even to the start of its last pass.
     pub(crate) fn is_recurrent(&self) -> bool {
         self.rewind == Rewind::Never
+    }
+
+    /// Whether long passes send weights to a device, so that a prompt is best read in few of them.
+    #[cfg(feature = "server")]
+    pub(crate) fn streams_weights(&self) -> bool {
+        self.placement.streams()
+    }
+
+    /// The device's counts since they were last taken, here or by a report. `None` if no device keeps any.
+    pub fn take_traffic(&self) -> Option<report::Traffic> {
+        self.placement.device.as_ref()?.take_traffic()
     }
 
     fn runner(&self) -> MutexGuard<'_, Runner> {
@@ -209,7 +224,8 @@ impl Model {
 
 /// Packs as many matrices as `bytes` allow. Experts come last, since each of them is read by only some tokens.
 fn pack_within(cpu: &mut Cpu, mut matrices: Vec<&mut Matrix>, mut bytes: u64) -> Result<()> {
-    // Timing the head against a device has packed it.
+    // Those that a device reads, or was timed against, are packed already.
+    bytes = bytes.saturating_sub(matrices.iter().filter(|it| it.is_packed()).map(|it| it.packed_bytes() as u64).sum());
     matrices.retain(|matrix| !matrix.is_packed());
     if matrices.is_empty() {
         return Ok(());

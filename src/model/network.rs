@@ -1,5 +1,7 @@
 //! A model's weights, in the shape that its family describes.
 
+use std::ops::Range;
+
 use super::blocks::PerLayerEmbedding;
 use super::description::Description;
 use super::families;
@@ -87,11 +89,26 @@ impl Network {
         self.layers.iter().flatten()
     }
 
+    /// The indices of the sublayers of one or more layers.
+    pub fn sublayers_of(&self, layers: Range<usize>) -> Range<usize> {
+        let first = self.layers[layers.start][0].index;
+        first..first + self.layers[layers].iter().map(Vec::len).sum::<usize>()
+    }
+
+    pub fn layer_of(&self, sublayer: usize) -> usize {
+        self.layers.partition_point(|layer| layer[0].index <= sublayer) - 1
+    }
+
+    pub fn sublayer(&self, index: usize) -> &Sublayer {
+        let layer = &self.layers[self.layer_of(index)];
+        &layer[index - layer[0].index]
+    }
+
     /// Every matrix and what it belongs to, in the order in which a pass reads them.
     pub fn matrices_by_owner(&self) -> impl Iterator<Item = (Owner, &Matrix)> {
         let first = self.per_layer.iter().map(|per_layer| (Owner::Embedding, &per_layer.projection));
         let layers = self.layers.iter().enumerate().flat_map(|(index, layer)| {
-            layer.iter().flat_map(|sublayer| sublayer.body.matrices()).map(move |matrix| (Owner::Layer(index), matrix))
+            layer.iter().flat_map(move |sublayer| sublayer.owners(index).zip(sublayer.body.matrices()))
         });
         first.chain(layers).chain([(Owner::Head, &self.head.matrix)])
     }
@@ -99,8 +116,7 @@ impl Network {
     pub fn matrices_by_owner_mut(&mut self) -> impl Iterator<Item = (Owner, &mut Matrix)> {
         let first = self.per_layer.iter_mut().map(|per_layer| (Owner::Embedding, &mut per_layer.projection));
         let layers = self.layers.iter_mut().enumerate().flat_map(|(index, layer)| {
-            let matrices = layer.iter_mut().flat_map(|sublayer| sublayer.body.matrices_mut());
-            matrices.map(move |matrix| (Owner::Layer(index), matrix))
+            layer.iter_mut().flat_map(move |sublayer| sublayer.owners(index).zip(sublayer.body.matrices_mut()))
         });
         first.chain(layers).chain([(Owner::Head, &mut self.head.matrix)])
     }
@@ -111,7 +127,7 @@ impl Network {
 
     /// How many experts a token uses in a layer that has them.
     pub fn experts_used(&self) -> Option<usize> {
-        self.sublayers().find_map(|sublayer| sublayer.body.experts_used())
+        self.sublayers().find_map(|sublayer| Some(sublayer.body.routed()?.count_and_used().1))
     }
 
     /// The file's bytes that one token is multiplied by.
@@ -134,6 +150,8 @@ impl Network {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Owner {
     Embedding,
+    /// All of a layer but its routed experts.
     Layer(usize),
+    Experts(usize),
     Head,
 }

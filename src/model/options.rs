@@ -1,7 +1,7 @@
 //! How a model is loaded. None of these change its logits, except the KV type and an inexact plugin.
 
 use crate::cpu::{Isa, KvType};
-use crate::offload::OffloadOptions;
+use crate::offload::{OffloadOptions, Opening};
 use crate::{Error, Result};
 
 const MOST_THREADS: usize = 1024;
@@ -16,7 +16,7 @@ pub struct LoadOptions {
     pub threads: Option<usize>,
     /// The most tokens in a sequence; by default, what the model was trained on, as far as memory allows.
     pub context: Option<usize>,
-    /// The most tokens in one forward pass.
+    /// The most tokens in one forward pass. See also [`OffloadOptions::grows_batch`].
     pub batch: usize,
     /// The widest instruction set to use; by default, the best that the host has.
     pub isa: Option<Isa>,
@@ -46,12 +46,29 @@ impl Default for LoadOptions {
 }
 
 impl LoadOptions {
+    /// What a device is opened with, for a model of this `width`.
+    pub(super) fn opening(&self, width: usize) -> Opening<'_> {
+        let OffloadOptions { device, memory_limit, .. } = &self.offload;
+        Opening {
+            name: device.as_deref(),
+            width,
+            batch: self.batch,
+            kv_type: self.kv_type,
+            memory_limit: *memory_limit,
+        }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         let counts = [
             ("threads", self.threads, MOST_THREADS),
             ("batch", Some(self.batch), LARGEST_BATCH),
             ("context", self.context, LONGEST_CONTEXT),
         ];
+        if self.offload.memory_limit == Some(0) {
+            return Err(Error::BadInput(
+                "the limit on the device's memory is 0; --offload none uses no device".to_owned(),
+            ));
+        }
         for (name, count, most) in counts {
             if let Some(count) = count.filter(|count| !(1..=most).contains(count)) {
                 return Err(Error::BadInput(format!("{name} must be from 1 to {most}, not {count}")));

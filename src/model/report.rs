@@ -8,8 +8,8 @@ use crate::Result;
 use crate::cpu::{Choice, Dispatch, Isa, MATRIX_TYPES, Matrix, Operation, Signature, type_note};
 pub use crate::cpu::{Host, Limits, Phase, Profile, ProfileRow, Threads, Timing};
 use crate::gguf::TensorType;
-pub use crate::offload::PluginRow;
-use crate::offload::{Device, Survey};
+use crate::offload::{Device, Place, Survey, abi};
+pub use crate::offload::{PluginRow, Traffic};
 
 /// Enough for a full register tile and a partial one.
 const PROMPT_TOKENS: usize = 19;
@@ -56,7 +56,7 @@ pub struct DispatchReport {
     pub host: Host,
     /// The threads in use.
     pub threads: Threads,
-    /// A row for each matrix and phase; with no model, for each tensor type and phase.
+    /// A row for each matrix and phase, or two if both a device and the CPU ran it; with no model, for each tensor type and phase.
     pub tensors: Vec<KernelRow>,
     /// Attention, the delta rule and the other float loops.
     pub operations: Vec<KernelRow>,
@@ -69,6 +69,10 @@ pub struct DispatchReport {
 
 pub(super) fn kernel_name(ty: TensorType, phase: Phase, isa: Isa) -> String {
     format!("{ty}_{}_{isa}", if phase == Phase::Prefill { "gemm" } else { "matvec" }).to_lowercase()
+}
+
+fn shape_of(matrix: &Matrix) -> Vec<usize> {
+    [matrix.depth(), matrix.rows()].into_iter().chain(Some(matrix.experts()).filter(|&experts| experts > 1)).collect()
 }
 
 fn add_note(reason: &mut String, note: &str) {
@@ -95,8 +99,7 @@ impl DispatchReport {
         }
         let mut survey = Survey::default();
         survey.choose(&options.offload, |plugin, row| {
-            let name = options.offload.device.as_deref();
-            row.note_opened(&Device::open(plugin, name, PROBED_WIDTH, options.batch, options.kv_type)?);
+            row.note_opened(&Device::open(plugin, &options.opening(PROBED_WIDTH))?);
             Ok(())
         })?;
         report.plugins = survey.rows;
@@ -166,26 +169,41 @@ impl DispatchReport {
         row
     }
 
-    /// `why_here` says why a plugin did not take the matrix.
-    fn add_matrix(&mut self, matrix: &Matrix, phase: Phase, dispatch: &mut Dispatch, why_here: &str) {
+    /// `why_here` says why a plugin did not take the matrix. If a device ran it too, the host's row is for what was left.
+    fn add_matrix(&mut self, matrix: &Matrix, phase: Phase, dispatch: &mut Dispatch, why_here: &str, device_ran: bool) {
         // An expert that only one of a prompt's tokens chose rightly takes the matvec, so the phase's own shape leads.
         let ran = matrix.take_calls().max_by_key(|&(ran, calls)| (ran.phase == phase, calls));
-        let tensor = matrix.tensor();
-        let choice = dispatch.choice(tensor.ty(), ran.map_or(phase, |(ran, _)| ran.phase));
-        let mut row = self.matrix_row(tensor.ty(), phase, ran, choice);
+        if device_ran && ran.is_none() {
+            return;
+        }
+        let (tensor, own_phase) = (matrix.tensor(), ran.map_or(phase, |(ran, _)| ran.phase));
+        let choice = dispatch.choice(tensor.ty(), own_phase);
+        let mut row = KernelRow {
+            phase,
+            ..self.matrix_row(tensor.ty(), if device_ran { own_phase } else { phase }, ran, choice)
+        };
         if !matrix.is_packed() {
             add_note(&mut row.reason, "slow: read from the file at each use, for lack of memory");
             self.fault("some weights are repacked from the file at each use, for lack of memory".to_owned());
         }
         add_note(&mut row.reason, why_here);
-        let experts = Some(matrix.experts()).filter(|&experts| experts > 1);
-        let shape = [matrix.depth(), matrix.rows()].into_iter().chain(experts).collect();
-        self.tensors.push(KernelRow { name: tensor.name().to_owned(), shape, bytes: matrix.file_bytes(), ..row });
+        self.tensors.push(KernelRow {
+            name: tensor.name().to_owned(),
+            shape: shape_of(matrix),
+            bytes: matrix.file_bytes(),
+            ..row
+        });
     }
 
-    fn add_device_matrix(&mut self, (id, matrix): (usize, &Matrix), phase: Phase, device: &Device, why_there: &str) {
-        let (usage, tensor) = (device.take_usage(id, phase), matrix.tensor());
-        let mut reason = usage.note.to_string();
+    fn add_device_matrix(
+        &mut self,
+        matrix: &Matrix,
+        phase: Phase,
+        device: &Device,
+        usage: &abi::Usage,
+        why_there: &str,
+    ) {
+        let (tensor, mut reason) = (matrix.tensor(), usage.note.to_string());
         add_note(&mut reason, why_there);
         if usage.calls == 0 {
             add_note(&mut reason, "never called");
@@ -194,7 +212,7 @@ impl DispatchReport {
         self.tensors.push(KernelRow {
             name: tensor.name().to_owned(),
             ty: tensor.ty().to_string(),
-            shape: vec![matrix.depth(), matrix.rows()],
+            shape: shape_of(matrix),
             bytes: matrix.file_bytes(),
             phase,
             device: device.name.clone(),
@@ -224,7 +242,8 @@ impl Model {
         // More tokens than experts make sure that some expert gets two.
         let experts = self.network.matrices().iter().map(|matrix| matrix.experts()).max().unwrap_or(1);
         let used = self.network.experts_used().unwrap_or(1);
-        let length = PROMPT_TOKENS.max(experts / used + 1).min(self.context);
+        let streamed = self.placement.streams_from.unwrap_or(0).min(self.options.batch);
+        let length = PROMPT_TOKENS.max(experts / used + 1).max(streamed).min(self.context);
         let tokens: Vec<u32> = (0..length).map(|index| (index * 37 % self.vocabulary()) as u32).collect();
 
         let mut logits = Vec::new();
@@ -243,16 +262,25 @@ impl Model {
         let mut report = report.unwrap_or_else(|| DispatchReport::empty(dispatch, cpu.threads()));
         let placement = &self.placement;
         for (id, (owner, matrix)) in self.network.matrices_by_owner().enumerate() {
-            let reason = placement.reason(owner);
-            match placement.device.as_deref().filter(|_| placement.is_on_device(owner)) {
-                Some(device) => report.add_device_matrix((id, matrix), phase, device, reason),
-                None => report.add_matrix(matrix, phase, dispatch, reason),
+            let (reason, place) = (placement.reason(owner), placement.place_of(owner));
+            let device = placement.device.as_deref().filter(|_| place.is_some());
+            let usage = device.map(|device| (device, device.take_usage(id, phase)));
+            let usage = usage.filter(|(_, usage)| usage.calls > 0 || place == Some(Place::Resident));
+            if let Some((device, usage)) = &usage {
+                let reason = if place == Some(Place::Visitor) { "streamed from the host" } else { reason };
+                report.add_device_matrix(matrix, phase, device, usage, reason);
+            }
+            if place != Some(Place::Resident) {
+                report.add_matrix(matrix, phase, dispatch, reason, usage.is_some());
             }
         }
-        report.plugins.clone_from(&placement.survey.rows);
+        if report.plugins.is_empty() {
+            report.plugins.clone_from(&placement.survey.rows);
+        }
         if let Some((row, device)) =
             report.plugins.iter_mut().find(|row| row.status == "used").zip(placement.device.as_ref())
         {
+            *(if phase == Phase::Prefill { &mut row.prefill } else { &mut row.decode }) = device.take_traffic();
             row.weight_bytes_since_load = device.weight_bytes_sent().saturating_sub(row.weight_bytes_loaded);
             if row.weight_bytes_since_load > 0 {
                 report.fault(format!("{} was sent weights again after the model was loaded", device.name));

@@ -1,7 +1,15 @@
 //! One pass's choice of experts. A slot is one token's use of one expert, and slots are sorted by expert, so that in
 //! prefill each expert runs as a GEMM.
 
-use crate::cpu::{Buffer, Cpu, exp};
+use crate::cpu::{Activations, Buffer, Cpu, exp};
+
+/// What routed experts run with.
+pub struct RoutedWork<'a> {
+    pub cpu: &'a mut Cpu,
+    pub input: &'a mut Activations,
+    pub hidden: &'a mut Activations,
+    pub routing: &'a mut Routing,
+}
 
 #[derive(Default)]
 pub struct Routing {
@@ -30,18 +38,27 @@ impl Routing {
         self.sort_by_expert(experts);
     }
 
+    /// Takes the picks that a device has made, with no weights. One that is no expert's number gets no slot.
+    pub fn adopt(&mut self, picks: &[u32], experts: usize, used: usize) {
+        let entries = self.picks.resized(2 * picks.len()).iter_mut().step_by(2);
+        entries.zip(picks).for_each(|(entry, &expert)| *entry = expert as f32);
+        self.used = used;
+        self.sort_by_expert(experts);
+    }
+
     fn sort_by_expert(&mut self, experts: usize) {
-        let picked = || self.picks.iter().step_by(2).map(|&expert| expert as usize);
+        let all = || self.picks.iter().step_by(2).map(|&expert| expert as usize).enumerate();
+        let picked = || all().filter(|&(_, expert)| expert < experts);
         self.slots_of_expert.clear();
         self.slots_of_expert.resize(experts, 0);
-        picked().for_each(|expert| self.slots_of_expert[expert] += 1);
+        picked().for_each(|(_, expert)| self.slots_of_expert[expert] += 1);
         self.next_slots.clear();
         let starts = self.slots_of_expert.iter().scan(0, |next, count| Some(std::mem::replace(next, *next + count)));
         self.next_slots.extend(starts);
-        self.slot_of_pick.clear();
+        self.slot_of_pick.resize(self.picks.len() / 2, 0);
         self.token_of_slot.resize(self.picks.len() / 2, 0);
-        for (pick, expert) in picked().enumerate() {
-            self.slot_of_pick.push(self.next_slots[expert]);
+        for (pick, expert) in picked() {
+            self.slot_of_pick[pick] = self.next_slots[expert];
             self.token_of_slot[self.next_slots[expert]] = pick / self.used;
             self.next_slots[expert] += 1;
         }
@@ -56,10 +73,15 @@ impl Routing {
         self.token_of_slot[slot]
     }
 
+    /// The output, of `width` values, of a pick that has a slot.
+    pub fn output_of(&self, pick: usize, width: usize) -> &[f32] {
+        &self.outputs[self.slot_of_pick[pick] * width..][..width]
+    }
+
     /// A token's outputs, of `width` values each, and their weights. The best is first, and they are added in this order.
     pub fn outputs_of(&self, token: usize, width: usize) -> impl Iterator<Item = (&[f32], f32)> {
         (token * self.used..(token + 1) * self.used)
-            .map(move |pick| (&self.outputs[self.slot_of_pick[pick] * width..][..width], self.picks[2 * pick + 1]))
+            .map(move |pick| (self.output_of(pick, width), self.picks[2 * pick + 1]))
     }
 }
 

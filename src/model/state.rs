@@ -3,10 +3,12 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use crate::cpu::{Buffer, KvType, PagePool};
+use crate::offload::Pieces;
 
 pub trait State: Any + Send + Sync + UnwindSafe + RefUnwindSafe {
     /// An independent copy, which shares memory with this one until either is written.
@@ -22,11 +24,28 @@ pub trait State: Any + Send + Sync + UnwindSafe + RefUnwindSafe {
     /// its address.
     fn bytes_held(&self, tokens: usize, is_unseen: &mut dyn FnMut(usize) -> bool) -> usize;
 
+    /// Where a state has pieces for blocks of positions, the first that a token at `position` reads.
+    fn first_piece_seen_from(&self, _position: usize) -> usize {
+        0
+    }
+
+    /// Lends its memory to a plugin.
+    fn pieces(&mut self, access: Access) -> crate::Result<Pieces<'_>>;
+
     /// Gives its stored form to `put`, in pieces. The form is part of a released format, so it must not change.
     fn store(&self, put: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()>;
 
     /// Makes an empty state into the one that was stored after `tokens` tokens.
     fn restore(&mut self, tokens: usize, source: &mut dyn Read) -> io::Result<()>;
+}
+
+/// What a plugin will do with a state's pieces.
+pub enum Access {
+    Read,
+    /// Take in the tokens at these positions.
+    Advance(Range<usize>),
+    /// Write a whole state, which holds these blocks of positions, over an empty one.
+    Fill(Range<usize>),
 }
 
 /// How far back a kind of state can always go, from the best to the worst.

@@ -44,7 +44,7 @@ impl Sequence {
         let earliest = (1..len).find(|&len| self.can_truncate(len)).unwrap_or(len);
         put(&[&MAGIC[..], &VERSION.to_le_bytes(), &identity.current].concat())?;
         [len as u32, earliest as u32].iter().chain(&self.tokens).try_for_each(|number| put(&number.to_le_bytes()))?;
-        self.states.iter().flatten().try_for_each(|state| state.store(&mut put))?;
+        self.store_states(&mut put)?;
         sink.write_all(&digest.finalize())
     }
 
@@ -52,7 +52,7 @@ impl Sequence {
     pub(crate) fn read(mut self, identity: &Identity, source: &mut impl Read) -> io::Result<Self> {
         let source = &mut Digesting { source, digest: Sha256::new() };
         self.tokens = Header::read(identity, source)?.tokens;
-        self.states.iter_mut().flatten().try_for_each(|state| state.restore(self.tokens.len(), source))?;
+        self.restore_states(source)?;
         let expected: [u8; 32] = source.digest.finalize_reset().into();
         if bytes(source)? == expected { Ok(self) } else { Err(damaged("its checksum is wrong")) }
     }

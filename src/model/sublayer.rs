@@ -1,7 +1,10 @@
 //! A sublayer: a norm, a body, an optional norm and scale, and an addition to the residual.
 
+use std::iter::repeat_n;
+
 use super::blocks::{Body, BodySpec, Output, Site};
 use super::loader::{Loader, Norm};
+use super::network::Owner;
 use super::pass::{Memory, Pass};
 use crate::Result;
 use crate::cpu::{Cpu, Write};
@@ -47,6 +50,13 @@ impl Sublayer {
             output_scale,
             residual_scale: residual_scale.map(|name| loader.values(name, &[1])).transpose()?.map(|scale| scale[0]),
         })
+    }
+
+    /// What each of the body's matrices belongs to, if the sublayer is part of `layer`.
+    pub fn owners(&self, layer: usize) -> impl Iterator<Item = Owner> + use<> {
+        let routed = self.body.routed().map_or(0, |routed| routed.matrix_count());
+        repeat_n(Owner::Layer(layer), self.body.matrices().len() - routed)
+            .chain(repeat_n(Owner::Experts(layer), routed))
     }
 
     /// With `last_state`, no later sublayer keeps anything, so tokens whose results are not wanted stop once this

@@ -1,52 +1,62 @@
-//! An open device, and the states of sequences on it.
+//! An open device: what it is, what things would cost there, and loading them.
 
+use std::collections::BTreeMap;
 use std::ffi::CString;
+use std::ops::Range;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Candidate, Lent, abi};
-use crate::cpu::{KvType, Phase};
+use super::pass::{self, ExpertHost};
+use super::table::{Refusal, Table, checked, in_both};
+use super::{Candidate, Lent, Traffic, abi, first_version, sublayers};
+use crate::cpu::{KvType, Packed, Phase};
 use crate::gguf::Tensor;
 use crate::{Error, Result};
 
-/// Why a plugin did not do what it was asked.
-pub struct Refusal {
-    status: abi::Status,
-    pub reason: String,
+/// What a device is opened for.
+pub struct Opening<'a> {
+    pub name: Option<&'a str>,
+    pub width: usize,
+    pub batch: usize,
+    pub kv_type: KvType,
+    pub memory_limit: Option<u64>,
 }
 
-impl Refusal {
-    pub fn is_lack_of_memory(&self) -> bool {
-        self.status == abi::NO_MEMORY
-    }
+/// What stays on the device of a layer that it runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    Resident,
+    /// All but the routed experts, which it caches, streams, or leaves to the host.
+    Shared,
+    /// Nothing: it runs the layer only in long passes.
+    Visitor,
 }
 
-impl From<Refusal> for Error {
-    fn from(refusal: Refusal) -> Self {
-        Self::Device(refusal.reason)
-    }
-}
-
-fn checked(call: impl FnOnce(&mut abi::Text) -> abi::Status) -> Result<(), Refusal> {
-    let mut text = abi::Text::default();
-    match call(&mut text) {
-        abi::OK => Ok(()),
-        status if text.bytes[0] == 0 => Err(Refusal { status, reason: format!("the plugin gave status {status}") }),
-        status => Err(Refusal { status, reason: text.to_string() }),
-    }
-}
+/// The costs of a layer's sublayers, or from version 1 the one cost of the whole.
+pub type LayerCost = Vec<sublayers::Cost>;
 
 /// What only one call at a time may use.
-struct Handle {
-    device: *mut abi::Device,
-    /// Keeps the file mapped for as long as the plugin may read it.
+pub(super) struct Handle {
+    pub device: *mut abi::Device,
+    /// These keep the file mapped, and the panels in memory, for as long as the plugin may read them.
     tensors: Vec<Tensor>,
-    parts: Vec<abi::Part>,
-    angles: Vec<*const f32>,
+    panels: Vec<Packed>,
+    traffic_taken: sublayers::Traffic,
+    pub lists: pass::Lists,
 }
 
 // SAFETY: the ABI lets calls come from any thread, and the lists' pointers are used only in the call that sets them.
 unsafe impl Send for Handle {}
+
+/// What a loaded sublayer reads of a pass.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Needs {
+    /// Its rope's index, and the length of a row of the angles.
+    pub rope: Option<(usize, usize)>,
+    /// The length of a row of the layers' inputs.
+    pub layer_inputs: Option<usize>,
+    pub visits: bool,
+}
 
 pub struct Device {
     pub plugin: String,
@@ -55,98 +65,199 @@ pub struct Device {
     pub exact: bool,
     pub free_bytes: u64,
     pub longest_context: usize,
-    table: &'static abi::Plugin,
-    width: usize,
-    batch: usize,
+    /// The rate from the host's memory, if the device can share layers with the host.
+    pub link_bytes_per_second: Option<f64>,
+    pub batch: usize,
+    pub(super) table: Table,
+    pub(super) width: usize,
     /// The length of a row of logits, once the head is loaded.
-    vocabulary: Option<usize>,
-    /// For each run, the ropes that its layers read: each one's index, and the length of a row of its angles.
-    runs: Vec<Vec<(usize, usize)>>,
+    pub(super) vocabulary: Option<usize>,
+    pub(super) loaded: BTreeMap<usize, Needs>,
+    /// The sublayers of each run that version 1 was given.
+    pub(super) runs: Vec<Range<usize>>,
     handle: Mutex<Handle>,
 }
 
-/// One sequence's consecutive rows in a pass.
-pub struct Rows<'a> {
-    pub state: &'a DeviceState,
-    pub position: usize,
-    pub rows: usize,
-    pub wanted: usize,
-}
-
 impl Device {
-    pub fn open(plugin: &Candidate<'_>, name: Option<&str>, width: usize, batch: usize, kv: KvType) -> Result<Self> {
+    pub fn open(plugin: &Candidate<'_>, opening: &Opening<'_>) -> Result<Self> {
+        let Opening { name, width, batch, kv_type, memory_limit } = *opening;
         let name = name.map(CString::new).transpose();
         let name = name.map_err(|_| Error::BadInput("the device's name holds a zero byte".to_owned()))?;
         let cache = crate::os::cache_dir().map(|root| root.join("plugins").join(plugin.name));
         let cache = cache.and_then(|folder| CString::new(folder.to_str()?).ok());
         let [device, cache_dir] = [&name, &cache].map(|text| text.as_ref().map_or(ptr::null(), |text| text.as_ptr()));
-        let kv_type = match kv {
+        let kv_type = match kv_type {
             KvType::F16 => abi::KV_F16,
             KvType::Q8 => abi::KV_Q8,
             other => return Err(Error::Unsupported(format!("plugins take no {other:?} cache"))),
         };
-        let options = abi::Options { device, cache_dir, width: width as u32, batch: batch as u32, kv_type };
-        let (mut device, mut info) = (ptr::null_mut(), abi::DeviceInfo::default());
+        let common = abi::Options { device, cache_dir, width: width as u32, batch: batch as u32, kv_type };
+        let options = sublayers::Options {
+            common,
+            memory_limit: memory_limit.unwrap_or(0),
+            panel_layout: sublayers::PANEL_LAYOUT,
+        };
+        let (mut device, mut info) = (ptr::null_mut(), sublayers::DeviceInfo::default());
         // SAFETY: the table was checked when it was loaded, and each pointer outlives the call.
-        checked(|error| unsafe { (plugin.table.open)(&options, &mut device, &mut info, error) })?;
+        let opened = checked(|error| unsafe {
+            match plugin.table {
+                Table::ByLayer(table) => (table.open)(&options.common, &mut device, &mut info.common, error),
+                Table::BySublayer(table) => (table.open)(&options, &mut device, &mut info, error),
+            }
+        });
+        opened.inspect_err(|refusal| plugin.lacks_driver.set(refusal.is_lack_of_driver()))?;
+        let sublayers::DeviceInfo { common: info, link_bytes_per_second: link } = info;
+        let (traffic_taken, lists) = Default::default();
         Ok(Self {
             plugin: plugin.name.to_owned(),
             name: info.name.to_string(),
             description: info.description.to_string(),
             exact: info.exact != 0,
-            free_bytes: info.free_bytes,
+            free_bytes: info.free_bytes.min(memory_limit.unwrap_or(u64::MAX)),
             longest_context: if info.longest_context == 0 { usize::MAX } else { info.longest_context as usize },
+            link_bytes_per_second: (link > 0).then_some(link as f64),
+            batch,
             table: plugin.table,
             width,
-            batch,
             vocabulary: None,
+            loaded: BTreeMap::new(),
             runs: Vec::new(),
-            handle: Mutex::new(Handle { device, tensors: Vec::new(), parts: Vec::new(), angles: Vec::new() }),
+            handle: Mutex::new(Handle { device, tensors: Vec::new(), panels: Vec::new(), traffic_taken, lists }),
         })
     }
 
-    fn handle(&self) -> MutexGuard<'_, Handle> {
+    pub(super) fn handle(&self) -> MutexGuard<'_, Handle> {
         self.handle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The layer's cost, or why the plugin declines it.
-    pub fn check_layer(&self, layer: &Lent<'_, abi::Layer>) -> Result<Result<abi::Cost, String>> {
-        // SAFETY: the device is open and locked, and a lent description's pointers are valid.
-        Self::check(|cost, text| unsafe { (self.table.check_layer)(self.handle().device, &layer.value, cost, text) })
+    /// Whether the plugin has version 2 of the interface: it is loaded by sublayer, from panels, and its states can be
+    /// stored.
+    pub fn takes_sublayers(&self) -> bool {
+        matches!(self.table, Table::BySublayer(_))
+    }
+
+    pub(super) fn second_version(&self) -> &'static sublayers::Plugin {
+        let Table::BySublayer(table) = self.table else { unreachable!("the caller asks `takes_sublayers` first") };
+        table
+    }
+
+    /// The layer's cost, or why the device cannot have it.
+    pub fn check_layer(
+        &self,
+        index: usize,
+        parts: &[Lent<'_, sublayers::Sublayer>],
+    ) -> Result<Result<LayerCost, String>> {
+        let handle = self.handle();
+        match self.table {
+            Table::ByLayer(table) => match first_version::layer(index, parts) {
+                Err(feature) => Ok(Err(format!("version 1 plugins take no layers with {feature}"))),
+                Ok(layer) => {
+                    // SAFETY: the device is open and locked, and a lent description's pointers are valid.
+                    let cost =
+                        self.check(|cost, text| unsafe { (table.check_layer)(handle.device, &layer, cost, text) });
+                    Ok(cost?.map(|common| vec![sublayers::Cost { common, expert_bytes: 0 }]))
+                }
+            },
+            Table::BySublayer(table) => {
+                let check = |part: &Lent<'_, _>| {
+                    // SAFETY: as above.
+                    self.check(|cost, text| unsafe { (table.check_sublayer)(handle.device, &part.value, cost, text) })
+                };
+                parts.iter().map(check).collect()
+            }
+        }
     }
 
     pub fn check_head(&self, head: &Lent<'_, abi::Head>) -> Result<Result<abi::Cost, String>> {
         // SAFETY: as in `check_layer`.
-        Self::check(|cost, text| unsafe { (self.table.check_head)(self.handle().device, &head.value, cost, text) })
+        self.check(|cost, text| unsafe {
+            in_both!(self.table, check_head)(self.handle().device, &head.value, cost, text)
+        })
     }
 
-    fn check(call: impl FnOnce(&mut abi::Cost, &mut abi::Text) -> abi::Status) -> Result<Result<abi::Cost, String>> {
-        let mut cost = abi::Cost::default();
+    fn check<C: Default>(&self, call: impl FnOnce(&mut C, &mut abi::Text) -> abi::Status) -> Result<Result<C, String>> {
+        let mut cost = C::default();
         match checked(|text| call(&mut cost, text)) {
             Ok(()) => Ok(Ok(cost)),
-            Err(Refusal { status: abi::DECLINED, reason }) => Ok(Err(reason)),
+            Err(Refusal { status: abi::DECLINED, reason }) => Ok(Err(format!("{} declined: {reason}", self.plugin))),
             Err(refusal) => Err(refusal.into()),
         }
     }
 
-    /// Loads the next run.
-    pub fn load_layers(&mut self, layers: &[Lent<'_, abi::Layer>], context: usize) -> Result<(), Refusal> {
-        let plain: Vec<abi::Layer> = layers.iter().map(|layer| layer.value).collect();
-        self.handle().tensors.extend(layers.iter().flat_map(Lent::tensors).cloned());
+    fn note_loading(&mut self, sublayer: &Lent<'_, sublayers::Sublayer>, place: Place) {
+        self.handle().tensors.extend_from_slice(sublayer.tensors());
+        let sublayers::Sublayer { body, kind, index, .. } = sublayer.value;
+        let mut needs = Needs { visits: place == Place::Visitor, ..Needs::default() };
+        if kind == sublayers::BODY_ATTENTION {
+            // SAFETY: a lent sublayer's body is valid, and of its kind.
+            let attention = unsafe { &(*body.cast::<sublayers::Attention>()).common };
+            needs.rope = Some((attention.rope as usize, attention.rotated as usize));
+        } else if kind == sublayers::BODY_LAYER_INPUT {
+            // SAFETY: likewise.
+            needs.layer_inputs = Some(unsafe { *body.cast::<sublayers::LayerInput>() }.row_length as usize);
+        }
+        self.loaded.insert(index as usize, needs);
+    }
+
+    /// Gives a plugin of version 1 its next run: the layers from `first` on, which have all passed the check.
+    pub fn load_run(
+        &mut self,
+        first: usize,
+        layers: &[Vec<Lent<'_, sublayers::Sublayer>>],
+        context: usize,
+    ) -> Result<(), Refusal> {
+        let Table::ByLayer(table) = self.table else { unreachable!("the caller asks `takes_sublayers` first") };
+        let plain = Vec::from_iter((first..).zip(layers).flat_map(|(index, parts)| first_version::layer(index, parts)));
+        layers.iter().flatten().for_each(|part| self.note_loading(part, Place::Resident));
+        let start = layers[0][0].value.index as usize;
+        self.runs.push(start..start + layers.iter().map(Vec::len).sum::<usize>());
         // SAFETY: as in `check_layer`; and the handle now keeps the weights mapped.
         checked(|error| unsafe {
-            (self.table.load_layers)(self.handle().device, plain.as_ptr(), plain.len() as u32, context as u32, error)
-        })?;
-        // SAFETY: a lent description's pointers are null or valid.
-        let attentions = plain.iter().filter_map(|layer| unsafe { layer.attention.as_ref() });
-        self.runs.push(attentions.map(|attention| (attention.rope as usize, attention.rotated as usize)).collect());
-        Ok(())
+            (table.load_layers)(self.handle().device, plain.as_ptr(), plain.len() as u32, context as u32, error)
+        })
+    }
+
+    /// `kept` is any of the sublayer's panels that the host keeps, all of which were packed together.
+    pub fn load_sublayer(
+        &mut self,
+        sublayer: &Lent<'_, sublayers::Sublayer>,
+        place: Place,
+        kept: Option<&Packed>,
+    ) -> Result<(), Refusal> {
+        self.note_loading(sublayer, place);
+        let mut handle = self.handle();
+        handle.panels.extend(kept.cloned());
+        let ((first_id, panels), (kept, kept_bytes)) =
+            (sublayer.panels(), kept.map_or((ptr::null(), 0), Packed::pages));
+        let place = match place {
+            Place::Resident => sublayers::RESIDENT,
+            Place::Shared => sublayers::SHARED,
+            Place::Visitor => sublayers::VISITOR,
+        };
+        let lodging = sublayers::Lodging {
+            panels: panels.as_ptr(),
+            kept: kept.cast(),
+            kept_bytes: kept_bytes as u64,
+            first_id,
+            place,
+        };
+        // SAFETY: as in `check_layer`; and the handle now keeps the weights mapped, and the kept panels.
+        checked(|error| unsafe {
+            (self.second_version().load_sublayer)(handle.device, &sublayer.value, &lodging, error)
+        })
     }
 
     pub fn load_head(&mut self, head: &Lent<'_, abi::Head>) -> Result<(), Refusal> {
         self.handle().tensors.extend_from_slice(head.tensors());
-        // SAFETY: as in `load_layers`.
-        checked(|error| unsafe { (self.table.load_head)(self.handle().device, &head.value, error) })?;
+        // SAFETY: as in `load_run`.
+        checked(|error| unsafe {
+            match self.table {
+                Table::ByLayer(table) => (table.load_head)(self.handle().device, &head.value, error),
+                Table::BySublayer(table) => {
+                    (table.load_head)(self.handle().device, &head.value, head.panels().1[0], error)
+                }
+            }
+        })?;
         self.vocabulary = Some(head.value.matrix.rows as usize);
         Ok(())
     }
@@ -154,53 +265,18 @@ impl Device {
     pub fn unload_head(&mut self) {
         if self.vocabulary.take().is_some() {
             // SAFETY: the device is open and locked.
-            unsafe { (self.table.unload_head)(self.handle().device) };
+            unsafe { in_both!(self.table, unload_head)(self.handle().device) };
         }
     }
 
-    /// Runs one run of layers, and with `logits` the head after it; or, with no run and no parts, the head alone.
-    /// `angles` has each of the model's ropes, for all rows.
-    pub fn forward<'a>(
-        &self,
-        run: Option<usize>,
-        parts: impl Iterator<Item = Rows<'a>>,
-        residual: &mut [f32],
-        angles: impl Iterator<Item = &'a [f32]> + Clone,
-        logits: Option<&mut [f32]>,
-    ) -> Result<()> {
-        let (handle, rows) = (&mut *self.handle(), residual.len() / self.width);
-        handle.parts.clear();
-        for Rows { state, position, rows, wanted } in parts {
-            assert!(ptr::eq(&*state.device, self) && rows > 0 && wanted <= rows);
-            let [position, rows, wanted] = [position, rows, wanted].map(|count| count as u32);
-            handle.parts.push(abi::Part { state: state.state, position, rows, wanted });
-        }
-        handle.angles.clear();
-        handle.angles.extend(angles.clone().map(<[f32]>::as_ptr));
-        let total =
-            |count: fn(&abi::Part) -> u32| run.map_or(rows, |_| handle.parts.iter().map(count).sum::<u32>() as _);
-        assert!((1..=self.batch).contains(&rows) && total(|part| part.rows) == rows);
-        assert!(run.map_or(logits.is_some(), |run| run < self.runs.len()));
-        for &(rope, width) in run.iter().flat_map(|&run| &self.runs[run]) {
-            assert_eq!(angles.clone().nth(rope).map(<[f32]>::len), Some(rows * width), "the angles of rope {rope}");
-        }
-        assert_eq!(residual.len(), rows * self.width);
-        let room = self.vocabulary.map(|vocabulary| vocabulary * total(|part| part.wanted));
-        assert!(logits.as_ref().is_none_or(|logits| Some(logits.len()) == room));
-        let pass = abi::Pass {
-            parts: handle.parts.as_ptr(),
-            residual: residual.as_mut_ptr(),
-            angles: handle.angles.as_ptr(),
-            logits: logits.map_or(ptr::null_mut(), <[f32]>::as_mut_ptr),
-            part_count: handle.parts.len() as u32,
-            rows: rows as u32,
-            run: run.map_or(abi::NO_RUN, |run| run as u32),
-        };
-        // SAFETY: the device is open and locked; the assertions tie the states to it, and the buffers to the counts.
-        checked(|error| unsafe { (self.table.forward)(handle.device, &pass, error) }).map_err(|it| self.failed(it))
+    pub fn finish_load(&mut self, context: usize, mut experts: &mut dyn ExpertHost) -> Result<(), Refusal> {
+        let Table::BySublayer(table) = self.table else { return Ok(()) };
+        let host = pass::host_for(&mut experts);
+        // SAFETY: the device is open and locked, and `experts` outlives the call.
+        checked(|error| unsafe { (table.finish_load)(self.handle().device, context as u32, &host, error) })
     }
 
-    fn failed(&self, refusal: Refusal) -> Error {
+    pub(super) fn failed(&self, refusal: Refusal) -> Error {
         Error::Device(format!("{} failed: {}; --offload none runs without it", self.name, refusal.reason))
     }
 
@@ -208,55 +284,31 @@ impl Device {
         let mut usage = abi::Usage::default();
         let phase = if phase == Phase::Prefill { abi::PREFILL } else { abi::DECODE };
         // SAFETY: the device is open and locked.
-        unsafe { (self.table.take_usage)(self.handle().device, matrix_id as u32, phase, &mut usage) };
+        unsafe { in_both!(self.table, take_usage)(self.handle().device, matrix_id as u32, phase, &mut usage) };
         usage
     }
 
     pub fn weight_bytes_sent(&self) -> u64 {
         // SAFETY: the device is open and locked.
-        unsafe { (self.table.weight_bytes_sent)(self.handle().device) }
+        unsafe { in_both!(self.table, weight_bytes_sent)(self.handle().device) }
+    }
+
+    /// The counts since they were last taken. Version 1 keeps none.
+    pub fn take_traffic(&self) -> Option<Traffic> {
+        let Table::BySublayer(table) = self.table else { return None };
+        let (mut handle, mut now) = (self.handle(), sublayers::Traffic::default());
+        // SAFETY: the device is open and locked.
+        unsafe { (table.traffic)(handle.device, &mut now) };
+        Some(Traffic::between(&std::mem::replace(&mut handle.traffic_taken, now), &now))
     }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
+        if let Some(traffic) = self.take_traffic() {
+            tracing::debug!("{}: {traffic}", self.name);
+        }
         // SAFETY: every state holds the device, so none is left.
-        unsafe { (self.table.close)(self.handle().device) };
-    }
-}
-
-/// What a device remembers of one sequence.
-pub struct DeviceState {
-    device: Arc<Device>,
-    state: *mut abi::State,
-}
-
-// SAFETY: the pointer is only passed to the plugin, under the device's lock.
-unsafe impl Send for DeviceState {}
-// SAFETY: likewise.
-unsafe impl Sync for DeviceState {}
-
-impl DeviceState {
-    pub fn empty(device: &Arc<Device>) -> Result<Self> {
-        Self::copy_of(device, ptr::null())
-    }
-
-    pub fn fork(&self) -> Result<Self> {
-        Self::copy_of(&self.device, self.state)
-    }
-
-    fn copy_of(device: &Arc<Device>, source: *const abi::State) -> Result<Self> {
-        let mut state = ptr::null_mut();
-        // SAFETY: the device is open and locked, and the source is null or one of its live states.
-        checked(|error| unsafe { (device.table.new_state)(device.handle().device, source, &mut state, error) })
-            .map_err(|refusal| device.failed(refusal))?;
-        Ok(Self { device: Arc::clone(device), state })
-    }
-}
-
-impl Drop for DeviceState {
-    fn drop(&mut self) {
-        // SAFETY: the device is open and locked, and the state is not used again.
-        unsafe { (self.device.table.free_state)(self.device.handle().device, self.state) };
+        unsafe { in_both!(self.table, close)(self.handle().device) };
     }
 }

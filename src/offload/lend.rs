@@ -1,11 +1,13 @@
 //! Turns borrowed weights into the ABI's pointers, and keeps what they point at alive.
 
 use std::any::Any;
-use std::ffi::CString;
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_void};
 use std::marker::PhantomData;
 use std::ptr;
 
-use super::abi;
+use super::{abi, sublayers};
+use crate::cpu::Matrix;
 use crate::gguf::Tensor;
 
 /// The source of every pointer in a description.
@@ -13,6 +15,8 @@ use crate::gguf::Tensor;
 pub struct Lender<'a> {
     owned: Vec<Box<dyn Any>>,
     tensors: Vec<Tensor>,
+    /// By id, the panels of each matrix, or null if it has none.
+    panels: BTreeMap<usize, *const c_void>,
     borrowed: PhantomData<&'a [f32]>,
 }
 
@@ -27,6 +31,14 @@ impl<T> Lent<'_, T> {
     pub(super) fn tensors(&self) -> &[Tensor] {
         &self.lender.tensors
     }
+
+    /// The first of its matrices' ids, which are consecutive, and each one's panels.
+    pub(super) fn panels(&self) -> (u32, Vec<*const c_void>) {
+        let panels = &self.lender.panels;
+        let first = panels.keys().next().copied().unwrap_or(0);
+        assert!(panels.keys().copied().eq(first..first + panels.len()));
+        (first as u32, panels.values().copied().collect())
+    }
 }
 
 impl<'a> Lender<'a> {
@@ -34,9 +46,11 @@ impl<'a> Lender<'a> {
         values.map_or(ptr::null(), <[f32]>::as_ptr)
     }
 
-    /// The matrix that lies in `range` of the tensor's bytes.
-    pub fn matrix(&mut self, id: usize, tensor: &Tensor, range: std::ops::Range<usize>) -> abi::Matrix {
-        let (bytes, depth) = (&tensor.bytes()[range], tensor.dims()[0]);
+    /// Of a stack of experts, the first is described.
+    pub fn matrix(&mut self, id: usize, matrix: &'a Matrix) -> abi::Matrix {
+        let tensor = matrix.tensor();
+        let bytes = &tensor.bytes()[matrix.file_range(0, 0..matrix.rows())];
+        self.panels.insert(id, matrix.packed().map_or(ptr::null(), |packed| packed.start().cast()));
         self.tensors.push(tensor.clone());
         abi::Matrix {
             name: self.keep_all(CString::new(tensor.name()).unwrap_or_default().into_bytes_with_nul()).cast(),
@@ -44,8 +58,8 @@ impl<'a> Lender<'a> {
             bytes: bytes.len() as u64,
             id: id as u32,
             r#type: tensor.ty().id(),
-            rows: (bytes.len() / tensor.ty().bytes_for(depth)) as u32,
-            depth: depth as u32,
+            rows: matrix.rows() as u32,
+            depth: matrix.depth() as u32,
         }
     }
 
@@ -62,5 +76,30 @@ impl<'a> Lender<'a> {
     /// Every pointer in `value` must be null or have come from this lender.
     pub fn finish<T>(self, value: T) -> Lent<'a, T> {
         Lent { value, lender: self }
+    }
+}
+
+/// A sublayer's state for one sequence, in the host's memory and in the form that `wl_pieces` gives.
+#[derive(Default)]
+pub struct Pieces<'a> {
+    first: usize,
+    starts: Vec<*mut u8>,
+    borrowed: PhantomData<&'a mut [u8]>,
+}
+
+impl Pieces<'_> {
+    /// # Safety
+    /// For the result's lifetime, each piece must be valid and of the size that the header gives, and those that the
+    /// plugin is asked to write must be used by nothing else.
+    pub unsafe fn new(first: usize, starts: impl IntoIterator<Item = *mut u8>) -> Self {
+        Self { first, starts: starts.into_iter().collect(), borrowed: PhantomData }
+    }
+
+    pub fn first(&self) -> usize {
+        self.first
+    }
+
+    pub(super) fn described(&self) -> sublayers::Pieces {
+        sublayers::Pieces { starts: self.starts.as_ptr(), first: self.first as u32, count: self.starts.len() as u32 }
     }
 }

@@ -1,9 +1,11 @@
-//! Finds plugins, checks their version, and chooses among them.
+//! Finds plugins, and chooses among them.
 
+use std::cell::Cell;
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::{Path, PathBuf};
 
-use super::{Device, OffloadOptions, abi};
+use super::table::Table;
+use super::{Device, OffloadOptions, Traffic};
 use crate::{Error, Result};
 
 /// A plugin that was found, and what became of it.
@@ -24,14 +26,20 @@ pub struct PluginRow {
     pub exact: Option<bool>,
     /// The bytes of weights that it had converted or sent when the model was loaded.
     pub weight_bytes_loaded: u64,
-    /// Those that it has converted or sent since.
+    /// Those that it has converted or sent since, apart from what it streams or caches by design.
     pub weight_bytes_since_load: u64,
+    /// Its counts while the report's prompt was read, if it keeps any.
+    pub prefill: Option<Traffic>,
+    /// The same for the tokens that were decoded.
+    pub decode: Option<Traffic>,
 }
 
-/// A plugin of the right version.
+/// A plugin of a known version.
 pub struct Candidate<'a> {
     pub name: &'a str,
-    pub table: &'static abi::Plugin,
+    pub(super) table: Table,
+    /// Set if opening it shows that the machine has no such kind of device, which is not worth a line of log.
+    pub(super) lacks_driver: &'a Cell<bool>,
 }
 
 /// Every plugin in the search path.
@@ -42,7 +50,8 @@ pub struct Survey {
 
 impl Survey {
     /// Offers `take` each plugin that the options allow, until it succeeds with one. `take` notes what it did in the
-    /// row. The failure of a plugin that was asked for by name is an error; under `auto` it is one line of log.
+    /// row. The failure of a plugin that was asked for by name is an error; under `auto` it is one line of log, or
+    /// none if the machine has no driver for it.
     pub fn choose<T>(
         &mut self,
         options: &OffloadOptions,
@@ -59,9 +68,10 @@ impl Survey {
             } else if chosen.is_some() {
                 row.reason = "another plugin was chosen".to_owned();
             } else {
-                let outcome = load(&path).and_then(|table| {
-                    let allowed = !auto || table.exact != 0;
-                    allowed.then(|| take(&Candidate { name: &name, table }, &mut row)).transpose()
+                let lacks_driver = &Cell::new(false);
+                let outcome = Table::load(&path).and_then(|table| {
+                    let allowed = !auto || table.is_exact();
+                    allowed.then(|| take(&Candidate { name: &name, table, lacks_driver }, &mut row)).transpose()
                 });
                 match outcome {
                     Ok(Some(taken)) => chosen = Some(taken),
@@ -70,7 +80,9 @@ impl Survey {
                         return Err(Error::Device(format!("cannot offload to {name}: {cause}")));
                     }
                     Err(Error::Device(cause)) => {
-                        failures.push(format!("{name}: {cause}"));
+                        if options.asks_for_a_device() || !lacks_driver.get() {
+                            failures.push(format!("{name}: {cause}"));
+                        }
                         (row.status, row.reason) = ("rejected", cause);
                     }
                     Err(error) => return Err(error),
@@ -86,7 +98,7 @@ impl Survey {
         }
         if !failures.is_empty() {
             tracing::info!("running on the CPU; {}", failures.join("; "));
-        } else if options.layers.is_some() || options.device.is_some() || options.head == super::HeadPlacement::Device {
+        } else if options.asks_for_a_device() {
             tracing::warn!("running on the CPU, since no exact plugin is installed; --offload NAME asks for one");
         }
         Ok(None)
@@ -115,6 +127,8 @@ impl PluginRow {
             exact: None,
             weight_bytes_loaded: 0,
             weight_bytes_since_load: 0,
+            prefill: None,
+            decode: None,
         }
     }
 
@@ -154,36 +168,4 @@ fn libraries(folders: &[PathBuf]) -> Vec<(String, PathBuf)> {
         found
     };
     folders.iter().flat_map(within).collect()
-}
-
-fn load(path: &Path) -> Result<&'static abi::Plugin> {
-    let refuse = |why: String| Error::Device(format!("{} {why}", path.display()));
-    // SAFETY: a library that the user installed as a plugin is trusted, as the program is.
-    let library = unsafe { libloading::Library::new(path) }.map_err(|error| {
-        let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
-        refuse(format!("cannot be loaded ({cause}); build or install it again"))
-    })?;
-    // Drivers leave threads and exit handlers behind, so a library is never unloaded.
-    let library = std::mem::ManuallyDrop::new(library);
-    // SAFETY: the header gives this symbol this type.
-    let table = unsafe { library.get::<abi::Entry>(abi::ENTRY_SYMBOL).map_or(std::ptr::null(), |entry| entry()) };
-    if table.is_null() {
-        return Err(refuse(format!("is not a plugin: it gives no table through {}", abi::ENTRY_SYMBOL)));
-    }
-    // SAFETY: the table of every version starts with these two numbers.
-    let [size, version] = unsafe { table.cast::<[u32; 2]>().read() };
-    if version != abi::ABI_VERSION {
-        let own = abi::ABI_VERSION;
-        return Err(refuse(format!(
-            "has ABI version {version}, and this program needs {own}; build both from one source"
-        )));
-    }
-    let first_function = std::mem::offset_of!(abi::Plugin, open) / size_of::<usize>();
-    let mut functions = first_function..size_of::<abi::Plugin>() / size_of::<usize>();
-    // SAFETY: the functions are read only if the table says that it is large enough to hold them.
-    if size as usize != size_of::<abi::Plugin>() || functions.any(|at| unsafe { *table.cast::<usize>().add(at) } == 0) {
-        return Err(refuse("has an incomplete table of functions; build it against this version's header".to_owned()));
-    }
-    // SAFETY: the table has this version's layout and no null function, and its library stays loaded.
-    Ok(unsafe { &*table })
 }

@@ -15,7 +15,8 @@ use super::service::Service;
 use crate::generate::{Drawers, Generator, Lease, Piece, Scheduler, Stream, Work, catching_panics};
 use crate::{Error, FinishReason, Model, Result};
 
-/// The most tokens of prompts in a pass. Arrivals and departures are noticed between passes.
+/// The most tokens of prompts in a pass, unless each pass sends weights to a device. Arrivals and
+/// departures are noticed between passes.
 const LONGEST_CHUNK: usize = 256;
 /// The longest wait for tokens that are drawn under a grammar. A stream that is later misses passes until it is back.
 const LONGEST_WAIT_FOR_DRAWS: Duration = Duration::from_millis(10);
@@ -86,7 +87,9 @@ pub struct Worker<'m> {
 impl<'m> Worker<'m> {
     pub fn new(model: &'m Model, draft: Option<&'m Model>, service: &Service) -> Result<Self> {
         let mut scheduler = Scheduler::new(model, draft, &service.options.engine)?;
-        scheduler.chunk = scheduler.chunk.min(LONGEST_CHUNK);
+        if !model.streams_weights() {
+            scheduler.chunk = scheduler.chunk.min(LONGEST_CHUNK);
+        }
         scheduler.room = service.budget.contexts;
         scheduler.leaves_grammars_undrawn = true;
         let parallel = service.options.parallel;

@@ -24,7 +24,7 @@ pub use memory::buffer::Buffer;
 pub use memory::kv::{KvCache, PagePool};
 pub use memory::mask::Mask;
 pub use threads::Threads;
-pub use weights::matrix::{Matrix, RowRange, pack_matrices};
+pub use weights::matrix::{Matrix, Packed, RowRange, pack_matrices};
 pub use widelane_kernels::formats::{MATRIX_TYPES, type_note};
 pub use widelane_kernels::layout::{BLOCK, HeadLayout, KV_BLOCK, KvType};
 pub use widelane_kernels::{Activation, Isa, Pairing, Phase, Signature, exp, sigmoid, softplus};

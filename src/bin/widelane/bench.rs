@@ -1,10 +1,11 @@
 //! `widelane bench`
 
+use std::cell::Cell;
 use std::time::Instant;
 
 use clap::Parser;
 use serde_json::json;
-use widelane::report::{Limits, Phase, Profile};
+use widelane::report::{Limits, Phase, Profile, Traffic};
 use widelane::{Error, Logits, Model, Sequence, Step};
 
 use crate::model_flags::{ModelFlags, at_least_one};
@@ -45,6 +46,8 @@ pub struct Args {
 struct Subject {
     model: Model,
     start: Sequence,
+    /// A device's counts in the latest run of each phase.
+    traffic: [Cell<Option<Traffic>>; 2],
 }
 
 /// Tokens a second in prefill and in decode, where the phase was run.
@@ -60,7 +63,7 @@ impl Subject {
             return Err(Error::ContextFull { needed, context }.into());
         }
         let model = flags.load()?;
-        let mut subject = Self { start: model.sequence(), model };
+        let mut subject = Self { start: model.sequence(), model, traffic: Default::default() };
         let tokens = subject.tokens(args.depth);
         subject.model.forward(&mut [Step::new(&mut subject.start, &tokens, Logits::None)], &mut Vec::new())?;
         for warm_up in [2, 1] {
@@ -85,10 +88,15 @@ impl Subject {
     }
 
     fn rates(&self, args: &Args) -> Outcome<Rates> {
-        let rate = |count: usize, step: usize| {
-            (count > 0).then(|| self.seconds(count, step, Logits::Last).map(|time| count as f64 / time)).transpose()
-        };
-        Ok([rate(args.prompt, args.prompt)?, rate(args.decode, 1)?])
+        let mut rates = [None; 2];
+        for (phase, (count, step)) in [(args.prompt, args.prompt), (args.decode, 1)].into_iter().enumerate() {
+            if count > 0 {
+                self.model.take_traffic();
+                rates[phase] = Some(count as f64 / self.seconds(count, step, Logits::Last)?);
+                self.traffic[phase].set(self.model.take_traffic());
+            }
+        }
+        Ok(rates)
     }
 
     /// The cost of a pass of `size` tokens in passes of one, from alternating timings.
@@ -143,6 +151,12 @@ pub fn main(args: Args) -> Outcome {
     if let Some((rate, gb_s)) = decode.zip(decode_gb_s) {
         let limit = limits.read_gb_s;
         text += &format!("decode   {rate:8.1} tokens/s, reading weights at {gb_s:.1} of this host's {limit:.1} GB/s\n");
+    }
+    for (phase, traffic) in ["prefill", "decode"].into_iter().zip(&subject.traffic) {
+        if let Some(traffic) = traffic.get() {
+            result["device"][phase] = json!(traffic);
+            text += &format!("{phase} on the device: {traffic}\n");
+        }
     }
     for &size in &args.passes {
         let cost = subject.pass_cost(size, args.repeats)?;

@@ -37,6 +37,9 @@ fn print_summary(report: &DispatchReport) -> Outcome {
     for plugin in &report.plugins {
         let details = plugin.device.iter().chain([&plugin.reason]).map(String::as_str).collect::<Vec<_>>().join(" ");
         print(&format!("plugin    {} ({}), {}: {}\n", plugin.name, plugin.path, plugin.status, details.trim_end()))?;
+        for (phase, traffic) in [("prefill", plugin.prefill), ("decode", plugin.decode)] {
+            traffic.map_or(Ok(()), |traffic| print(&format!("          {phase}: {traffic}\n")))?;
+        }
     }
     print("\n")?;
 

@@ -21,9 +21,10 @@ pub struct ModelFlags {
     /// The most tokens in a conversation [default: what the model was trained on, as far as memory allows]
     #[arg(short, long, value_parser = at_least_one)]
     pub context: Option<usize>,
-    /// The most tokens in one forward pass; 1 is pure decode
-    #[arg(long, default_value_t = LoadOptions::default().batch, value_parser = at_least_one)]
-    batch: usize,
+    /// The most tokens in one forward pass; 1 is pure decode. Unless it is given, it grows where weights are streamed to a
+    /// device [default: 512]
+    #[arg(long, value_parser = at_least_one)]
+    batch: Option<usize>,
     /// The widest instruction set to use
     #[arg(long, default_value = "auto", value_parser = isa_or_auto())]
     isa: std::option::Option<Isa>,
@@ -40,9 +41,12 @@ pub struct ModelFlags {
     /// that gives the CPU's results, if its device is there
     #[arg(long, value_name = "NAME", default_value = "auto")]
     offload: String,
-    /// The most layers to offload, counted from the last [default: as many as fit]
+    /// The most layers to keep on the device, counted from the last [default: as many as fit]
     #[arg(long, value_name = "N|all", value_parser = count_or_all)]
     offload_layers: Option<usize>,
+    /// The most of the device's memory to use [default: what is free]
+    #[arg(long, value_name = "MB")]
+    offload_memory: Option<u64>,
     /// Where the lm head runs
     #[arg(long, value_enum, value_name = "WHERE", default_value_t)]
     offload_head: HeadPlacement,
@@ -56,6 +60,10 @@ pub struct ModelFlags {
 
 pub fn at_least_one(text: &str) -> Result<usize, String> {
     text.parse().ok().filter(|&count| count > 0).ok_or_else(|| "expected a whole number, 1 or more".to_owned())
+}
+
+fn bytes(megabytes: u64) -> u64 {
+    megabytes.saturating_mul(1_000_000)
 }
 
 fn count_or_all(text: &str) -> Result<usize, &'static str> {
@@ -73,11 +81,13 @@ impl ModelFlags {
         let mut options = LoadOptions::default();
         options.threads = self.threads;
         options.context = self.context;
-        options.batch = self.batch;
+        options.batch = self.batch.unwrap_or(options.batch);
+        options.offload.grows_batch = self.batch.is_none();
         options.isa = self.isa;
         options.time_kernels = !self.widest;
         options.kv_type = self.kv;
-        options.memory_limit = self.memory.map(|megabytes| megabytes.saturating_mul(1_000_000));
+        options.memory_limit = self.memory.map(bytes);
+        options.offload.memory_limit = self.offload_memory.map(bytes);
         options.offload.plugin.clone_from(&self.offload);
         options.offload.layers = self.offload_layers;
         options.offload.head = self.offload_head;

@@ -55,7 +55,9 @@ impl DiskCache {
         }
         let ((sender, outcome), given_up) = (channel(), Arc::<AtomicBool>::default());
         let asker = Asker { sender, thread: thread::current(), given_up: Arc::clone(&given_up) };
-        let wanted = Wanted { prefixes: Prefixes::of(tokens), known, most_bytes, empty: model.sequence(), asker };
+        // What a device will hold of a file takes none of the host's room. A longer file would not be worthwhile.
+        let file_bytes = most_bytes + model.device_state_bytes(model.context().min(tokens.len() * WORTHWHILE));
+        let wanted = Wanted { prefixes: Prefixes::of(tokens), known, file_bytes, empty: model.sequence(), asker };
         self.searches.send(wanted).ok()?;
         Some(Search { outcome, given_up, most_bytes })
     }
@@ -120,7 +122,8 @@ impl Asker {
 struct Wanted {
     prefixes: Prefixes,
     known: usize,
-    most_bytes: u64,
+    /// The largest file that there is room for.
+    file_bytes: u64,
     /// A sequence of the model's, to read into.
     empty: Sequence,
     asker: Asker,
@@ -130,7 +133,7 @@ impl Wanted {
     fn best_in(&self, index: &Index) -> Option<OsString> {
         let qualifies = |file: &Summary, saved: usize| {
             let worthwhile = saved > self.known && (saved - self.known) * WORTHWHILE >= file.tokens;
-            worthwhile && file.file_bytes <= self.most_bytes
+            worthwhile && file.file_bytes <= self.file_bytes
         };
         index.best(&self.prefixes, qualifies).map(|(name, _)| name)
     }

@@ -3,17 +3,17 @@
 use std::io::{self, Read};
 use std::sync::Arc;
 
-use super::{Body, LentBody, Output, Site};
+use super::{Body, Output, Site};
 use crate::cpu::{
     Activation, AttentionShape, Forms, HeadLayout, KV_BLOCK, KvCache, KvType, Mask, Matrix, Pairing, Write,
 };
 use crate::model::keys::Keys;
-use crate::model::lending::{Declined, Lending};
+use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::{Loader, Norm};
 use crate::model::pass::Pass;
 use crate::model::rope::RopeSpec;
-use crate::model::state::{Blanks, Rewind, State, damaged};
-use crate::offload::abi;
+use crate::model::state::{Access, Blanks, Rewind, State, damaged};
+use crate::offload::{Pieces, abi, sublayers};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
@@ -251,28 +251,34 @@ impl Body for Attention {
             pairing,
             score_scale,
             gates_output,
+            cache,
             // Loading has turned these into the angles, biases, norms and matrices that are passed on below.
             rope: _,
             needs_biases: _,
             normalises_queries_and_keys: _,
             normalises_values: _,
-            cache: _,
         } = *spec;
-        let KeysAndValues { key, value, key_bias, value_bias, key_norm, value_epsilon } =
-            own.as_ref().ok_or("a shared KV cache")?;
-        if value_epsilon.is_some() {
-            return Err("normalised values");
-        }
-        let attention = abi::Attention {
+        let (key, value, key_bias, value_bias, key_norm, value_epsilon) = match own {
+            Some(KeysAndValues { key, value, key_bias, value_bias, key_norm, value_epsilon }) => (
+                Some(key),
+                value.as_ref(),
+                key_bias.as_deref(),
+                value_bias.as_deref(),
+                key_norm.as_ref(),
+                *value_epsilon,
+            ),
+            None => Default::default(),
+        };
+        let common = abi::Attention {
             query: lending.matrix(query),
-            key: lending.matrix(key),
-            value: lending.matrix(value.as_ref().ok_or("keys that serve as values")?),
+            key: lending.optional_matrix(key),
+            value: lending.optional_matrix(value),
             output: lending.matrix(output),
             query_bias: lending.floats(query_bias.as_deref()),
-            key_bias: lending.floats(key_bias.as_deref()),
-            value_bias: lending.floats(value_bias.as_deref()),
+            key_bias: lending.floats(key_bias),
+            value_bias: lending.floats(value_bias),
             query_norm: lending.norm(query_norm.as_ref()),
-            key_norm: lending.norm(key_norm.as_ref()),
+            key_norm: lending.norm(key_norm),
             heads: heads as u32,
             kv_heads: kv_heads as u32,
             head_size: head_size as u32,
@@ -290,7 +296,15 @@ impl Body for Attention {
             gated: gates_output.into(),
             scale: score_scale,
         };
-        Ok(LentBody::Attention(lending.lender.keep(attention)))
+        let cache_of = match cache {
+            Cache::Own | Cache::OwnFromKeys => sublayers::OWN_CACHE,
+            Cache::SharedWith { sublayer } => sublayer as u32,
+        };
+        let value_epsilon = match value_epsilon {
+            Some(0.0) => return Err("a norm whose epsilon is 0"),
+            other => other.unwrap_or(0.0),
+        };
+        Ok(lending.body(sublayers::BODY_ATTENTION, sublayers::Attention { common, cache_of, value_epsilon }))
     }
 
     fn rewind(&self) -> Option<Rewind> {
@@ -340,6 +354,20 @@ impl State for KvCache {
 
     fn bytes_held(&self, _tokens: usize, is_unseen: &mut dyn FnMut(usize) -> bool) -> usize {
         self.pages().filter(|&(address, _)| is_unseen(address)).map(|(_, page)| page.len()).sum()
+    }
+
+    fn first_piece_seen_from(&self, position: usize) -> usize {
+        self.first_block_seen_from(position)
+    }
+
+    fn pieces(&mut self, access: Access) -> Result<Pieces<'_>> {
+        match access {
+            Access::Read => {}
+            Access::Advance(positions) => self.prepare(positions)?,
+            Access::Fill(blocks) => KvCache::restore(self, blocks, |_| Ok(()))?,
+        }
+        // SAFETY: a piece is a page, and those to be written have just been made this cache's alone.
+        Ok(unsafe { Pieces::new(self.first_block(), self.page_starts()) })
     }
 
     fn store(&self, put: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {

@@ -4,11 +4,11 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use crate::Result;
 use crate::cpu::{Forms, KvType, Matrix};
-use crate::model::lending::{Declined, Lending};
+use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::Norm;
 use crate::model::pass::Pass;
+use crate::model::routing::RoutedWork;
 use crate::model::state::{Blanks, Rewind, State};
-use crate::offload::abi;
 
 /// The methods that have defaults are for bodies that keep state.
 pub trait Body: Send + Sync + UnwindSafe + RefUnwindSafe {
@@ -59,10 +59,22 @@ pub trait Body: Send + Sync + UnwindSafe + RefUnwindSafe {
         false
     }
 
-    /// How many of a stacked matrix's experts each token goes through.
-    fn experts_used(&self) -> Option<usize> {
+    /// Its routed experts, if it has any.
+    fn routed(&self) -> Option<&dyn Routed> {
         None
     }
+}
+
+/// Experts that a router chooses among. A device may leave some of them to the host.
+pub trait Routed {
+    /// How many there are, and how many each token goes through.
+    fn count_and_used(&self) -> (usize, usize);
+
+    /// How many of the body's last matrices they are.
+    fn matrix_count(&self) -> usize;
+
+    /// Gives each slot of the routing its expert's output. `norm` is the sublayer's.
+    fn run(&self, work: &mut RoutedWork<'_>, residual: &[f32], norm: Option<&Norm>);
 }
 
 /// What a body is told of the sublayer around it.
@@ -80,10 +92,4 @@ pub enum Output<'a> {
     Product(&'a Matrix),
     /// The rows of `memory.mixed`.
     Rows,
-}
-
-pub enum LentBody {
-    Attention(*const abi::Attention),
-    Delta(*const abi::Delta),
-    Ffn { gate: abi::Matrix, up: abi::Matrix, down: abi::Matrix, activation: u32 },
 }

@@ -3,16 +3,16 @@
 use std::io::{self, Read};
 use std::sync::Arc;
 
-use super::{Body, LentBody, Output, Site};
+use super::{Body, Output, Site};
 use crate::cpu::{
     Activation, DeltaInputs, DeltaShape, DeltaState, Forms, KvType, Matrix, Write, exp, sigmoid, softplus,
 };
 use crate::model::keys::Keys;
-use crate::model::lending::{Declined, Lending};
+use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::{Loader, Norm};
 use crate::model::pass::Pass;
-use crate::model::state::{Blanks, Rewind, State};
-use crate::offload::abi;
+use crate::model::state::{Access, Blanks, Rewind, State};
+use crate::offload::{Pieces, abi, sublayers};
 use crate::{Error, Result};
 
 /// A sequence's state grows with the square of the head size, whatever the size of the file.
@@ -149,7 +149,7 @@ impl Body for Delta {
             head_size: size as u32,
             taps: taps as u32,
         };
-        Ok(LentBody::Delta(lending.lender.keep(delta)))
+        Ok(lending.body(sublayers::BODY_DELTA, delta))
     }
 
     fn rewind(&self) -> Option<Rewind> {
@@ -190,6 +190,11 @@ impl State for Recurrent {
 
     fn bytes_held(&self, _tokens: usize, is_unseen: &mut dyn FnMut(usize) -> bool) -> usize {
         if is_unseen(Arc::as_ptr(&self.0).addr()) { size_of_val::<[f32]>(&self.0) } else { 0 }
+    }
+
+    fn pieces(&mut self, _: Access) -> Result<Pieces<'_>> {
+        // SAFETY: the one piece is the floats, which have just been made this state's alone.
+        Ok(unsafe { Pieces::new(0, [self.to_mut().as_mut_ptr().cast()]) })
     }
 
     fn store(&self, put: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {

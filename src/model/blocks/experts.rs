@@ -1,13 +1,17 @@
 //! A mixture of experts, with an optional FFN that every token takes beside them.
 
+use std::ptr;
+
 use super::ffn::{Ffn, FfnSpec};
-use super::{Body, LentBody, Output, Site};
+use super::{Body, Output, Routed, Site};
 use crate::Result;
 use crate::cpu::{Activation, Cpu, Forms, Matrix, Write, sigmoid};
 use crate::model::keys::Keys;
-use crate::model::lending::{Declined, Lending};
+use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::{Loader, Norm, copy_row};
 use crate::model::pass::{Memory, Pass};
+use crate::model::routing::RoutedWork;
+use crate::offload::sublayers;
 
 pub struct ExpertsSpec {
     pub count: usize,
@@ -111,18 +115,6 @@ impl Experts {
         memory.routing.choose(cpu, self.router.rows(), self.used, self.scales.as_deref());
     }
 
-    /// The input is made again, with a row for each slot, since the kernels want an expert's tokens side by side.
-    fn run_routed(&self, cpu: &mut Cpu, memory: &mut Memory, norm: Option<&Norm>) {
-        let Memory { width, residual, input, hidden, routing, .. } = memory;
-        let (floats, norm) = (cpu.floats(), self.branch_norms.as_ref().map(|norms| &norms.routed_input).or(norm));
-        cpu.enter("experts_gate_up");
-        input.reset_by_expert(*width, routing.slots_by_expert(), self.routed.input_forms());
-        cpu.fill(input, |slot, out| copy_row(floats, residual, routing.token_of(slot), norm, out));
-        self.routed.expand(cpu, input, hidden);
-        cpu.enter("experts_down");
-        cpu.project(hidden, Write::Replace, [(Some(&self.routed.down), &mut routing.outputs)]);
-    }
-
     /// Adds each token's experts, best first, and then the shared FFN, into `memory.mixed`.
     fn sum(&self, cpu: &mut Cpu, memory: &mut Memory) {
         let Memory { width, residual, branch, mixed, routing, narrow: [gates, _], .. } = memory;
@@ -164,16 +156,65 @@ impl Body for Experts {
             self.run_shared(cpu, memory, shared);
         }
         self.route(cpu, memory);
-        self.run_routed(cpu, memory, site.norm);
+        let Memory { residual, input, hidden, routing, .. } = memory;
+        self.run(&mut RoutedWork { cpu, input, hidden, routing }, residual, site.norm);
         self.sum(cpu, memory);
         Output::Rows
     }
 
-    fn lend<'a>(&'a self, _: &mut Lending<'a>) -> Result<LentBody, Declined> {
-        Err("experts")
+    fn lend<'a>(&'a self, lending: &mut Lending<'a>) -> Result<LentBody, Declined> {
+        let Self { used, router, routed, scales, shared, shared_gate, branch_norms } = self;
+        let [router_norm, routed_input_norm, routed_output_norm, shared_output_norm] = match branch_norms {
+            Some(BranchNorms { router, routed_input, routed_output, shared_output }) => {
+                [router, routed_input, routed_output, shared_output].map(|norm| lending.norm(Some(norm)))
+            }
+            None => [lending.norm(None); 4],
+        };
+        let stride = |matrix: &Matrix| (matrix.tensor().bytes().len() / matrix.experts()) as u64;
+        let shared = shared.as_ref().map(|shared| shared.describe(lending)).transpose()?;
+        let shared_gate = shared_gate.as_ref().map(|gate| lending.matrix(gate));
+        let experts = sublayers::Experts {
+            router: lending.matrix(router),
+            routed: routed.describe(lending)?,
+            gate_stride: stride(routed.inputs()[0]),
+            up_stride: stride(routed.inputs()[1]),
+            down_stride: stride(&routed.down),
+            scales: lending.floats(scales.as_deref()),
+            shared: shared.map_or(ptr::null(), |shared| lending.lender.keep(shared)),
+            shared_gate: shared_gate.map_or(ptr::null(), |gate| lending.lender.keep(gate)),
+            router_norm,
+            routed_input_norm,
+            routed_output_norm,
+            shared_output_norm,
+            count: router.rows() as u32,
+            used: *used as u32,
+        };
+        Ok(lending.body(sublayers::BODY_EXPERTS, experts))
     }
 
-    fn experts_used(&self) -> Option<usize> {
-        Some(self.used)
+    fn routed(&self) -> Option<&dyn Routed> {
+        Some(self)
+    }
+}
+
+impl Routed for Experts {
+    fn count_and_used(&self) -> (usize, usize) {
+        (self.router.rows(), self.used)
+    }
+
+    fn matrix_count(&self) -> usize {
+        self.routed.matrices().len()
+    }
+
+    /// The input is made again, with a row for each slot, since the kernels want an expert's tokens side by side.
+    fn run(&self, work: &mut RoutedWork<'_>, residual: &[f32], norm: Option<&Norm>) {
+        let RoutedWork { cpu, input, hidden, routing } = work;
+        let (floats, norm) = (cpu.floats(), self.branch_norms.as_ref().map(|norms| &norms.routed_input).or(norm));
+        cpu.enter("experts_gate_up");
+        input.reset_by_expert(self.router.depth(), routing.slots_by_expert(), self.routed.input_forms());
+        cpu.fill(input, |slot, out| copy_row(floats, residual, routing.token_of(slot), norm, out));
+        self.routed.expand(cpu, input, hidden);
+        cpu.enter("experts_down");
+        cpu.project(hidden, Write::Replace, [(Some(&self.routed.down), &mut routing.outputs)]);
     }
 }

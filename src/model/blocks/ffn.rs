@@ -1,13 +1,13 @@
 //! The gated feed-forward network: one, or a stack of experts.
 
-use super::{Body, LentBody, Output, Site};
+use super::{Body, Output, Site};
 use crate::Result;
 use crate::cpu::{Activation, Activations, Cpu, Forms, Matrix};
 use crate::model::keys::Keys;
-use crate::model::lending::{Declined, Lending};
+use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::Loader;
 use crate::model::pass::Pass;
-use crate::offload::abi;
+use crate::offload::{abi, sublayers};
 
 pub struct FfnSpec {
     /// Its tensors are `ffn_gate`, `ffn_up` and `ffn_down`, each followed by this.
@@ -66,6 +66,21 @@ impl Ffn {
     pub fn expand(&self, cpu: &mut Cpu, input: &Activations, hidden: &mut Activations) {
         cpu.gated(input, self.inputs(), self.activation, hidden, Matrix::forms([&self.down]));
     }
+
+    pub fn describe<'a>(&'a self, lending: &mut Lending<'a>) -> Result<sublayers::Ffn, Declined> {
+        let Self { gate, up, down, activation } = self;
+        let activation = match activation {
+            Activation::Silu => abi::SILU,
+            Activation::Gelu => abi::GELU,
+            Activation::Sigmoid => return Err("a sigmoid FFN"),
+        };
+        Ok(sublayers::Ffn {
+            gate: lending.matrix(gate),
+            up: lending.matrix(up),
+            down: lending.matrix(down),
+            activation,
+        })
+    }
 }
 
 impl Body for Ffn {
@@ -89,12 +104,7 @@ impl Body for Ffn {
     }
 
     fn lend<'a>(&'a self, lending: &mut Lending<'a>) -> Result<LentBody, Declined> {
-        let Self { gate, up, down, activation } = self;
-        let activation = match activation {
-            Activation::Silu => abi::SILU,
-            Activation::Gelu => abi::GELU,
-            Activation::Sigmoid => return Err("a sigmoid FFN"),
-        };
-        Ok(LentBody::Ffn { gate: lending.matrix(gate), up: lending.matrix(up), down: lending.matrix(down), activation })
+        let ffn = self.describe(lending)?;
+        Ok(lending.body(sublayers::BODY_FFN, ffn))
     }
 }

@@ -9,7 +9,7 @@ mod ffn;
 mod per_layer;
 
 pub use attention::{AttentionSpec, Cache};
-pub use body::{Body, LentBody, Output, Site};
+pub use body::{Body, Output, Routed, Site};
 pub use delta::DeltaSpec;
 pub use experts::{BranchNormsSpec, ExpertsSpec};
 pub use ffn::FfnSpec;

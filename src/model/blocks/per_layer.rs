@@ -1,11 +1,12 @@
 //! Gemma's per-layer embeddings: a small extra input for each layer, from the token and from its main embedding.
 
-use super::{Body, LentBody, Output, Site};
+use super::{Body, Output, Site};
 use crate::Result;
 use crate::cpu::{Activation, Cpu, Forms, Matrix, Write};
-use crate::model::lending::{Declined, Lending};
+use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::{Loader, Norm, Table};
 use crate::model::pass::{Memory, Pass};
+use crate::offload::sublayers;
 
 /// What makes all the layers' inputs, before the first layer.
 pub struct PerLayerEmbedding {
@@ -90,7 +91,10 @@ impl Body for PerLayerInput {
         Output::Product(&self.projection)
     }
 
-    fn lend<'a>(&'a self, _: &mut Lending<'a>) -> Result<LentBody, Declined> {
-        Err("an input of their own")
+    fn lend<'a>(&'a self, lending: &mut Lending<'a>) -> Result<LentBody, Declined> {
+        let Self { layer, gate, projection } = self;
+        let (first, row_length) = ((layer * gate.rows()) as u32, lending.layer_inputs as u32);
+        let (gate, projection) = (lending.matrix(gate), lending.matrix(projection));
+        Ok(lending.body(sublayers::BODY_LAYER_INPUT, sublayers::LayerInput { gate, projection, first, row_length }))
     }
 }

@@ -68,6 +68,8 @@ pub struct Arena {
 
 impl Arena {
     pub const HUGE_PAGE: usize = 2 << 20;
+    /// Aligning the start leaves at least this much of the mapping after the end.
+    pub const LEAST_PAGE: usize = 4096;
 
     pub fn new(len: usize) -> Result<Self> {
         let map = MmapOptions::new().len(len + Self::HUGE_PAGE).map_anon().map_err(|source| Error::Io {

@@ -168,8 +168,19 @@ impl KvCache {
         self.pages.iter().map(|page| (Arc::as_ptr(page).addr(), page.bytes()))
     }
 
+    /// Where the same pages start. Those that [`prepare`](Self::prepare) or [`restore`](Self::restore) has covered since
+    /// the last clone may be written through these.
+    pub fn page_starts(&mut self) -> impl Iterator<Item = *mut u8> {
+        self.pages.iter().map(|page| page.start.at(0))
+    }
+
     pub fn first_block(&self) -> usize {
         self.first_block
+    }
+
+    /// The first block that the query at `position` sees.
+    pub fn first_block_seen_from(&self, position: usize) -> usize {
+        self.mask.first_seen_from(position) / KV_BLOCK
     }
 
     /// Replaces the contents by `blocks`, each filled by `read` with what [`pages`](Self::pages) gave.
@@ -186,7 +197,7 @@ impl KvCache {
 
     /// Whether all that a query at `position` sees before it is still held, and owes nothing to later positions.
     pub fn can_resume_at(&self, position: usize) -> bool {
-        self.mask != Mask::TwoWay && self.mask.first_seen_from(position) / KV_BLOCK >= self.first_block
+        self.mask != Mask::TwoWay && self.first_block_seen_from(position) >= self.first_block
     }
 
     pub fn truncate(&mut self, positions: usize) {
@@ -194,8 +205,8 @@ impl KvCache {
     }
 
     /// Gives `positions` pages that no clone shares, and lets go of those that the first of them cannot see.
-    pub(crate) fn prepare(&mut self, positions: Range<usize>) -> Result<()> {
-        while self.first_block < self.mask.first_seen_from(positions.start) / KV_BLOCK {
+    pub fn prepare(&mut self, positions: Range<usize>) -> Result<()> {
+        while self.first_block < self.first_block_seen_from(positions.start) {
             self.pages.pop_front();
             self.first_block += 1;
         }

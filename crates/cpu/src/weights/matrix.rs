@@ -21,11 +21,29 @@ const RELEASE_BYTES: usize = 4 << 20;
 /// Which rows of each expert of a tensor make the matrix. A fused tensor holds several matrices.
 pub type RowRange = Range<usize>;
 
+/// Where a matrix's panels are. They stay there for as long as this or a clone of it lives.
+#[derive(Clone)]
+pub struct Packed {
+    arena: Arc<Arena>,
+    offset: usize,
+}
+
+impl Packed {
+    pub fn start(&self) -> *const u8 {
+        self.arena.start().wrapping_add(self.offset)
+    }
+
+    /// The start and the length of the whole pages that hold all the matrices that were packed together.
+    pub fn pages(&self) -> (*const u8, usize) {
+        (self.arena.start(), self.arena.len().next_multiple_of(Arena::LEAST_PAGE))
+    }
+}
+
 pub struct Matrix {
     tensor: Tensor,
     rows: RowRange,
-    /// The arena and the offset of the first panel. With none, each panel is packed from the file at each use.
-    packed: Option<(Arc<Arena>, usize)>,
+    /// With none, each panel is packed from the file at each use.
+    packed: Option<Packed>,
     kernels: [MatmulFn; 2],
     /// For each phase, whether its kernel gains from reading several panels at once.
     several_streams: [bool; 2],
@@ -118,8 +136,17 @@ impl Matrix {
         self.packed.is_some()
     }
 
+    pub fn packed(&self) -> Option<&Packed> {
+        self.packed.as_ref()
+    }
+
+    /// Lets go of the panels.
+    pub fn unpack(&mut self) {
+        self.packed = None;
+    }
+
     pub(crate) fn arena(&self) -> Option<&Arena> {
-        self.packed.as_ref().map(|(arena, _)| &**arena)
+        self.packed.as_ref().map(|packed| &*packed.arena)
     }
 
     fn panel_range(&self, expert: usize, panel: usize) -> Range<usize> {
@@ -146,14 +173,14 @@ impl Matrix {
         assert!(panels.iter().all(|panel| panel < self.panels()));
         let bytes = self.panel_bytes();
         let (first, panel_stride) = match &self.packed {
-            Some((arena, offset)) => {
-                let start = offset + (segment.expert * self.panels() + panels.first) * bytes;
-                (arena.start().wrapping_add(start), panels.stride * bytes)
+            Some(packed) => {
+                let start = (segment.expert * self.panels() + panels.first) * bytes;
+                (packed.start().wrapping_add(start), panels.stride * bytes)
             }
             None => {
                 let rooms = scratch.panels.resized(panels.count * bytes).chunks_exact_mut(bytes);
                 panels.iter().zip(rooms).for_each(|(panel, room)| self.pack(segment.expert, panel, room));
-                (scratch.panels.as_mut_ptr(), bytes)
+                (scratch.panels.as_ptr(), bytes)
             }
         };
         let job = PanelJob { panels: panels.count, panel_stride, ..input.job(first, segment) };
@@ -191,7 +218,7 @@ pub fn pack_matrices(cpu: &mut Cpu, matrices: &mut [&mut Matrix], mut progress: 
         });
         // Reading one page maps its neighbours, some of which another item had just released.
         source.tensor.release(0..source.tensor.bytes().len());
-        matrix.packed = Some((Arc::clone(&arena), offset));
+        matrix.packed = Some(Packed { arena: Arc::clone(&arena), offset });
         offset += matrix.packed_bytes();
         progress(matrix.packed_bytes());
     }

@@ -1,0 +1,115 @@
+//! Which layers, and whether the head, are on a plugin's device; and how they get there and run.
+
+mod described;
+mod on_device;
+mod placer;
+mod plan;
+mod summary;
+mod timing;
+mod trip;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use placer::place;
+pub use trip::{apply_head, run_on};
+
+use self::on_device::OnDevice;
+use super::network::{Network, Owner};
+use super::state::{Blanks, State};
+use super::sublayer::Sublayer;
+use crate::cpu::Matrix;
+use crate::offload::{Device, Place, Survey};
+
+/// By default, everything is on the host.
+#[derive(Default)]
+pub struct Placement {
+    pub device: Option<Arc<Device>>,
+    /// The layers that the device runs in some or all passes.
+    layers: BTreeMap<usize, Lodger>,
+    /// A pass of at least this many rows takes the visitors to the device.
+    pub streams_from: Option<usize>,
+    pub head: bool,
+    /// Why a layer stayed on the host, or only visits.
+    kept: BTreeMap<usize, String>,
+    /// Why the head is where it is.
+    head_reason: String,
+    pub survey: Survey,
+}
+
+#[derive(Clone, Copy)]
+struct Lodger {
+    place: Place,
+    /// What the plugin says that each token's state takes.
+    token_bytes: u64,
+}
+
+impl Placement {
+    /// `None` if the device never runs it.
+    pub fn place_of(&self, owner: Owner) -> Option<Place> {
+        match owner {
+            Owner::Embedding => None,
+            Owner::Layer(layer) => {
+                self.layers.get(&layer).map(|it| if it.place == Place::Visitor { it.place } else { Place::Resident })
+            }
+            Owner::Experts(layer) => self.layers.get(&layer).map(|it| it.place),
+            Owner::Head => self.head.then_some(Place::Resident),
+        }
+    }
+
+    /// Whether the device alone has its weights.
+    pub fn is_on_device(&self, owner: Owner) -> bool {
+        self.place_of(owner) == Some(Place::Resident)
+    }
+
+    fn count(&self, place: Place) -> usize {
+        self.layers.values().filter(|lodger| lodger.place == place).count()
+    }
+
+    /// Whether long passes send weights to the device.
+    pub fn streams(&self) -> bool {
+        self.count(Place::Resident) < self.layers.len()
+    }
+
+    /// The layers from `first` on that a pass of `rows` takes to the device in one trip, which may be none.
+    pub fn run_from(&self, first: usize, rows: usize) -> Range<usize> {
+        let visitors_go = self.streams_from.is_some_and(|least| rows >= least);
+        let goes = |layer: &usize| self.layers.get(layer).is_some_and(|it| visitors_go || it.place != Place::Visitor);
+        first..first + (first..).take_while(goes).count()
+    }
+
+    /// Why `owner` is where it is; empty if no plugin was tried, or a layer was taken.
+    pub fn reason(&self, owner: Owner) -> &str {
+        match owner {
+            Owner::Embedding => "",
+            Owner::Experts(_) if self.place_of(owner) == Some(Place::Shared) => "shared by the device and the CPU",
+            Owner::Layer(layer) | Owner::Experts(layer) => self.kept.get(&layer).map_or("", String::as_str),
+            Owner::Head => &self.head_reason,
+        }
+    }
+
+    pub fn host_matrices<'a>(&self, network: &'a Network) -> impl Iterator<Item = &'a Matrix> {
+        network.matrices_by_owner().filter(|&(owner, _)| !self.is_on_device(owner)).map(|(_, matrix)| matrix)
+    }
+
+    /// Those whose states the host keeps.
+    pub fn host_sublayers<'a>(&self, network: &'a Network) -> impl Iterator<Item = &'a Sublayer> {
+        let layers = network.layers.iter().enumerate();
+        layers.filter(|&(index, _)| !self.is_on_device(Owner::Layer(index))).flat_map(|(_, layer)| layer)
+    }
+
+    /// Each sublayer's state in an empty sequence.
+    pub fn empty_states(&self, network: &Network, mut blanks: Blanks) -> Vec<Option<Box<dyn State>>> {
+        let state = |sublayer: &Sublayer| {
+            let layer = network.layer_of(sublayer.index);
+            match self.device.as_ref().filter(|_| self.is_on_device(Owner::Layer(layer))) {
+                None => sublayer.body.empty_state(&mut blanks),
+                Some(device) => {
+                    Some(Box::new(OnDevice::new(device, sublayer, self.layers[&layer].token_bytes, &mut blanks)?) as _)
+                }
+            }
+        };
+        network.sublayers().map(state).collect()
+    }
+}

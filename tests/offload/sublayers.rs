@@ -1,0 +1,90 @@
+//! The host's side of version 2 of the interface: shared mixtures, visitors and stored prompts.
+
+use std::ops::ControlFlow;
+
+use widelane::{EngineOptions, GenerateOptions, Session};
+
+use super::*;
+
+fn second_mock(defines: &[&str]) -> TempDir {
+    folder_with("mock", "tests/fixtures/mock_sublayers.c", defines)
+}
+
+/// Two layers whose attention adds nothing, and whose tokens take one expert each.
+fn mixture() -> TempPath {
+    altered("oracle/qwen3moe.gguf", |parts| {
+        parts.metadata.insert("qwen3moe.expert_used_count", 1_u32);
+        let outputs = parts.tensors.iter_mut().filter(|part| part.name.ends_with("attn_output.weight"));
+        outputs.for_each(|part| part.bytes.fill(0));
+    })
+}
+
+fn within(folder: &TempDir, path: &Path, bytes: u64) -> Model {
+    on_mock(folder, path, "", |options| options.offload.memory_limit = Some(bytes))
+}
+
+#[test]
+fn the_host_runs_the_experts_that_a_device_has_no_room_for() {
+    let (folder, path) = (second_mock(&[]), mixture());
+    let (model, expected) = (within(&folder, &path, 10_000), on_cpu(&path));
+    assert!(logit_bits(&model, &ids(30)) == logit_bits(&expected, &ids(30)));
+    let traffic = model.take_traffic().unwrap();
+    assert_eq!((traffic.host_picks, traffic.hit_rate), (2 * 30, Some(0.0)));
+    assert!(conversation(&model) == conversation(&expected));
+
+    let report = model.dispatch_report().unwrap();
+    let plugin = report.plugins.iter().find(|row| row.name == "mock").unwrap();
+    assert_says(&plugin.reason, "holds 2 of 2 layers");
+    assert_says(&plugin.reason, "shares the rest with the CPU");
+    assert!(plugin.decode.unwrap().host_picks > 0 && report.faults.is_empty(), "{:?}", report.faults);
+}
+
+#[test]
+fn layers_that_do_not_fit_visit_the_device_only_in_long_passes() {
+    let (folder, path) = (second_mock(&[]), five_layers(&[0, 1, 2, 3, 4]));
+    // Two layers stay, and as much again as one of them takes is kept for the visitors.
+    let (model, expected) = (within(&folder, &path, 6000), on_cpu(&path));
+    for (tokens, bytes_streamed) in [(5, 0), (70, 3 * 2000)] {
+        assert!(logit_bits(&model, &ids(tokens)) == logit_bits(&expected, &ids(tokens)));
+        assert_eq!(model.take_traffic().unwrap().bytes_streamed, bytes_streamed, "{tokens} tokens");
+    }
+    assert!(conversation(&model) == conversation(&expected));
+}
+
+#[test]
+fn the_default_batch_grows_only_where_weights_are_streamed() {
+    let (folder, path) = (second_mock(&[]), five_layers(&[0, 1, 2, 3, 4]));
+    let batch = |bytes: u64, grows_batch: bool| {
+        let model = on_mock(&folder, &path, "", |options| {
+            (options.context, options.offload.memory_limit) = (Some(4096), Some(bytes));
+            options.offload.grows_batch = grows_batch;
+        });
+        model.options().batch
+    };
+    assert_eq!([batch(6000, true), batch(6000, false), batch(10_000, true)], [4096, 512, 512]);
+}
+
+#[test]
+fn a_sequence_on_a_device_goes_through_the_prompt_cache() {
+    let (folder, path, cache) = (second_mock(&[]), mixture(), tempfile::tempdir().unwrap());
+    let (mut engine, mut options) = (EngineOptions::default(), GenerateOptions::default());
+    (engine.cache_folder, options.max_tokens, options.sampler.seed) = (Some(cache.path().to_owned()), Some(4), Some(1));
+    let answer = |model: &Model, engine: &EngineOptions| {
+        let mut session = Session::with_options(model, None, engine).unwrap();
+        session.generate(&ids(100), &options, |_| ControlFlow::Continue(())).unwrap()
+    };
+    let expected = answer(&on_cpu(&path), &EngineOptions::default());
+    let [first, second] = [(); 2].map(|()| answer(&within(&folder, &path, 10_000), &engine));
+    assert_eq!((first.cached_tokens, second.cached_tokens), (0, 99));
+    assert!(first.ids == expected.ids && second.ids == expected.ids);
+}
+
+#[test]
+fn a_machine_with_no_driver_is_not_remarked_on_unless_a_device_is_asked_for() {
+    let folder = second_mock(&["-DWITHOUT_DRIVER"]);
+    let command = |flags: &[&str]| report_command(&folder, &fixture(LLAMA), flags);
+    let (found, log) = report(&mut command(&[]));
+    assert_eq!((&*log, &found["plugins"][0]["reason"]), ("", &"there is no driver".into()));
+    assert_says(report(&mut command(&["--offload-memory", "100"])).1, "there is no driver");
+    assert_says(failure(&mut command(&["--offload", "mock"]), 1), "there is no driver");
+}
