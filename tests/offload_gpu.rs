@@ -4,7 +4,7 @@ mod common;
 mod spoilt;
 
 use common::{bits, ids, load};
-use widelane::{HeadPlacement, Logits, Model, Sequence, Step};
+use widelane::{HeadPlacement, KvType, Logits, Model, Sequence, Step};
 
 /// The bits of each call's logits.
 fn conversations(model: &Model) -> Vec<Vec<u32>> {
@@ -38,18 +38,29 @@ fn conversations(model: &Model) -> Vec<Vec<u32>> {
 fn sequences_on_a_gpu_have_the_cpus_bits() {
     let paths = std::env::var_os("WIDELANE_GPU_MODELS").expect("WIDELANE_GPU_MODELS lists GGUF files, as PATH does");
     for path in std::env::split_paths(&paths) {
-        let expected = conversations(&load(&path, |options| options.offload.plugin = "none".to_owned()).unwrap());
-        for (layers, head, batch) in [(usize::MAX, HeadPlacement::Device, 512), (1, HeadPlacement::Host, 37)] {
-            let model = load(&path, |options| {
-                options.offload.plugin = "cuda".to_owned();
-                (options.offload.layers, options.offload.head, options.batch) = (Some(layers), head, batch);
+        // With one layer resident, the others visit the device in the long passes.
+        let everything = (usize::MAX, HeadPlacement::Device, 512);
+        for ((layers, head, batch), kv_type) in [
+            (everything, KvType::F16),
+            (everything, KvType::Q8),
+            ((1, HeadPlacement::Host, 37), KvType::F16),
+            ((1, HeadPlacement::Device, 512), KvType::Q8),
+        ] {
+            let [on_cpu, model] = ["none", "cuda"].map(|plugin| {
+                let model = load(&path, |options| {
+                    (options.offload.plugin, options.kv_type, options.threads) = (plugin.to_owned(), kv_type, Some(2));
+                    (options.offload.layers, options.offload.head, options.batch) = (Some(layers), head, batch);
+                });
+                model.unwrap()
             });
-            let model = model.unwrap();
+            let expected = conversations(&on_cpu);
             let first_wrong = conversations(&model).iter().zip(&expected).position(|(got, expected)| got != expected);
-            assert_eq!(first_wrong, None, "{}, head on the {head:?}", path.display());
+            assert_eq!(first_wrong, None, "{}, {layers} layers, head on the {head:?}, {kv_type:?}", path.display());
             let report = model.dispatch_report().unwrap();
             assert!(report.faults.is_empty(), "{:?}", report.faults);
-            assert!(report.tensors.iter().any(|row| row.name.starts_with("blk.") && row.device.starts_with("cuda")));
+            // A lone layer that reads another's cache stays on the host.
+            let has_layers = report.tensors.iter().any(|row| row.name.starts_with("blk.") && row.device != "cpu");
+            assert!(has_layers || layers == 1);
         }
     }
     let model = load(&spoilt::model_file(), |options| options.offload.plugin = "cuda".to_owned());

@@ -2,12 +2,13 @@
 // pairs of channels for the values. Blocks are merged in order, by the warp itself in a prompt, and by merge_heads
 // when each block has had a thread block of its own.
 //
-// A KV head's block is f16: keys as [SIZE / 8][64][8], then values as [64][SIZE]. Positions that have not been written
+// A KV head's block has keys as [SIZE / 8][64][8], then values as [64][SIZE]. With BYTES 2 they are f16. With BYTES 1
+// they are signed bytes, and the keys' and then the values' 64 scales follow. Positions that have not been written
 // hold anything, and are never used.
 
 struct Attend {
     const Part *parts;
-    const float *rows;  // Each is the queries (with their gates), the keys and the values.
+    const float *rows;  // Each is `stride` long, and starts with the queries, each followed by any gate.
     const float *angles;
     const float *query_bias, *key_bias, *value_bias, *query_norm, *key_norm;
     // For each row, head and slot: SIZE unnormalised values, the peak, the total, and two floats of padding.
@@ -15,13 +16,34 @@ struct Attend {
     u64 page_offset;  // Of this layer.
     Input out;
     int heads, kv_heads, rotated, adjacent_pairs, gated;
-    int slots;  // One for each block; or 0, for a single one with all blocks merged.
+    int slots;  // One for each block that a query may see; or 0, for a single one with all blocks merged.
+    int stride, keys_at, values_at;  // With keys_at 0, the sublayer only reads the cache.
+    int window;                      // Or 0 for none.
     float query_epsilon, key_epsilon, scale;
-    int padding;
+    float value_epsilon;  // Or 0 for no norm.
 };
 
-template <int SIZE> struct Heads {
-    static constexpr int BLOCK_BYTES = 2 * KV_BLOCK * SIZE * 2;
+template <int BYTES> struct Stored { typedef u16 Element; };
+template <> struct Stored<1> { typedef signed char Element; };
+
+// The first position that the query at `position` sees.
+INLINE int first_seen(const Attend &job, int position) { return job.window ? max(0, position + 1 - job.window) : 0; }
+
+// The keys that a query sees, counted from a block's start. Either end may lie outside the block.
+struct Visible {
+    int from, to;
+
+    INLINE Visible() {}
+    INLINE Visible(const Attend &job, int position, int block)
+        : from(first_seen(job, position) - block * KV_BLOCK), to(position + 1 - block * KV_BLOCK) {}
+    INLINE bool has(int key) const { return from <= key && key < to; }
+    INLINE bool has_any() const { return from < KV_BLOCK && to > 0; }
+};
+
+template <int SIZE, int BYTES> struct Heads {
+    typedef typename Stored<BYTES>::Element Element;
+    static constexpr int SCALE_BYTES = BYTES == 1 ? 2 * KV_BLOCK * 4 : 0;
+    static constexpr int BLOCK_BYTES = 2 * KV_BLOCK * SIZE * BYTES + SCALE_BYTES;
     static constexpr int PARTIAL = SIZE + 4;
     // Values in a lane when a head is spread over a warp singly, and in pairs.
     static constexpr int SINGLES = (SIZE + 31) / 32, PAIRS = (SIZE + 63) / 64;
@@ -30,9 +52,10 @@ template <int SIZE> struct Heads {
     const int lane = threadIdx.x % 32;
 
     INLINE int query_stride() const { return job.gated ? 2 * SIZE : SIZE; }
-    INLINE const float *row_of(int row) const {
-        return job.rows + (u64)row * (job.heads * query_stride() + 2 * job.kv_heads * SIZE);
-    }
+    INLINE const float *row_of(int row) const { return job.rows + (u64)row * job.stride; }
+    static INLINE int key_index(int slot, int channel) { return (channel / 8 * KV_BLOCK + slot) * 8 + channel % 8; }
+    static INLINE int value_index(int slot, int channel) { return (KV_BLOCK + slot) * SIZE + channel; }
+    static INLINE float *scales_of(const u8 *block) { return (float *)(block + BLOCK_BYTES - SCALE_BYTES); }
     INLINE u8 *block_of(const Part &part, int block, int kv_head) const {
         return part.pages[block] + job.page_offset + kv_head * BLOCK_BYTES;
     }
@@ -74,38 +97,83 @@ template <int SIZE> struct Heads {
         __syncwarp();
     }
 
-    INLINE float value_of(int row, int kv_head, int at) const {
-        float value = row_of(row)[job.heads * query_stride() + (job.kv_heads + kv_head) * SIZE + at];
-        return job.value_bias ? value + job.value_bias[kv_head * SIZE + at] : value;
+    // A warp gives a row's value its bias and norm. Lanes past the head's end get zeros.
+    INLINE void prepare_value(float (&values)[SINGLES], int row, int kv_head) const {
+        float squares = 0.0f;
+        UNROLL for (int i = 0; i < SINGLES; i++) {
+            const int at = kv_head * SIZE + lane + 32 * i;
+            values[i] = lane + 32 * i < SIZE ? row_of(row)[job.values_at + at] : 0.0f;
+            if (job.value_bias && lane + 32 * i < SIZE) values[i] += job.value_bias[at];
+            squares = fmaf(values[i], values[i], squares);
+        }
+        if (job.value_epsilon == 0.0f) return;
+        const float factor = norm_factor(squares, SIZE, job.value_epsilon);
+        UNROLL for (int i = 0; i < SINGLES; i++) values[i] *= factor;
     }
 
-    // A warp writes a row's key into `block`, and into `copy` unless that is null. A NaN in the value is kept in the
-    // key instead, because a query masks the keys that it does not see, but multiplies their values by zero.
+    // Half precision saturates, so it can hold an infinity; a scale cannot.
+    static INLINE bool is_storable(float value) { return BYTES == 2 ? value == value : fabsf(value) < -minus_infinity(); }
+
+    // A warp writes a row's key into `block`, and into `copy` unless that is null. A value that cannot be stored makes
+    // the key NaN instead, because a query masks the keys that it does not see, but multiplies their values by zero.
     INLINE void store_key(u8 *block, u8 *copy, int slot, int row, int kv_head, float *scratch) const {
-        const float *key = row_of(row) + job.heads * query_stride() + kv_head * SIZE;
-        prepare(scratch, row, key, job.key_bias ? job.key_bias + kv_head * SIZE : nullptr, job.key_norm,
-                job.key_epsilon);
-        UNROLL for (int i = 0; i < SINGLES; i++) {
-            int at = lane + 32 * i;
-            if (at >= SIZE) break;
-            float value = value_of(row, kv_head, at);
-            put(block, copy, (at / 8 * KV_BLOCK + slot) * 8 + at % 8, value != value ? value : scratch[at]);
-        }
+        float head[SINGLES];
+        prepare_value(head, row, kv_head);
+        prepare(scratch, row, row_of(row) + job.keys_at + kv_head * SIZE, job.key_bias ? job.key_bias + kv_head * SIZE : nullptr,
+                job.key_norm, job.key_epsilon);
+        UNROLL for (int i = 0; i < SINGLES; i++)
+            head[i] = lane + 32 * i >= SIZE ? 0.0f : is_storable(head[i]) ? scratch[lane + 32 * i] : __int_as_float(0x7fc00000);
+        put<false>(block, copy, slot, head);
     }
 
     INLINE void store_value(u8 *block, u8 *copy, int slot, int row, int kv_head) const {
-        float values[SINGLES];
-        UNROLL for (int i = 0; i < SINGLES; i++) {
-            float value = value_of(row, kv_head, min(lane + 32 * i, SIZE - 1));
-            values[i] = value != value ? 0.0f : value;
-        }
-        UNROLL for (int i = 0; i < SINGLES; i++)
-            if (lane + 32 * i < SIZE) put(block, copy, (KV_BLOCK + slot) * SIZE + lane + 32 * i, values[i]);
+        float head[SINGLES];
+        prepare_value(head, row, kv_head);
+        UNROLL for (int i = 0; i < SINGLES; i++) head[i] = is_storable(head[i]) ? head[i] : 0.0f;
+        put<true>(block, copy, slot, head);
     }
 
-    static INLINE void put(u8 *block, u8 *copy, int index, float value) {
-        ((u16 *)block)[index] = to_finite_f16(value);
-        if (copy) ((u16 *)copy)[index] = to_finite_f16(value);
+    template <bool VALUE> INLINE void put(u8 *block, u8 *copy, int slot, const float (&head)[SINGLES]) const {
+        float inverse = 0.0f;
+        if constexpr (BYTES == 1) {
+            // Magnitudes order as their bits do, and among bits NaN is the largest.
+            int bits = 0;
+            UNROLL for (int i = 0; i < SINGLES; i++) bits = max(bits, __float_as_int(head[i]) & 0x7fffffff);
+            UNROLL for (int half = 16; half > 0; half /= 2) bits = max(bits, __shfl_xor_sync(WHOLE_WARP, bits, half));
+            const float peak = __int_as_float(bits);
+            inverse = peak < 1e-30f ? 0.0f : 127.0f / peak;
+            if (lane == 0) scales_of(block)[VALUE * KV_BLOCK + slot] = peak / 127.0f;
+            if (lane == 0 && copy) scales_of(copy)[VALUE * KV_BLOCK + slot] = peak / 127.0f;
+        }
+        UNROLL for (int i = 0; i < SINGLES; i++) {
+            const int channel = lane + 32 * i, index = VALUE ? value_index(slot, channel) : key_index(slot, channel);
+            if (channel >= SIZE) break;
+            const Element element = BYTES == 2 ? to_finite_f16(head[i]) : __float_as_uint(head[i] * inverse + ROUNDER);
+            ((Element *)block)[index] = element;
+            if (copy) ((Element *)copy)[index] = element;
+        }
+    }
+
+    // Eight channels of one key.
+    static INLINE void read_key(float (&out)[8], const u8 *block, int index) {
+        if constexpr (BYTES == 2) {
+            const uint4 stored = ((const uint4 *)block)[index];
+            UNROLL for (int i = 0; i < 8; i++) out[i] = float_of<F16>(stored, i);
+        } else {
+            const uint2 stored = ((const uint2 *)block)[index];
+            UNROLL for (int i = 0; i < 8; i++) out[i] = whole_of(i < 4 ? stored.x : stored.y, i % 4);
+        }
+    }
+
+    static INLINE float2 read_values(const u8 *block, int pair) {
+        const u8 *values = block + KV_BLOCK * SIZE * BYTES;
+        if (BYTES == 2) return {from_f16(((const u32 *)values)[pair]), from_f16(((const u32 *)values)[pair] >> 16)};
+        return {whole_of(((const u16 *)values)[pair], 0), whole_of(((const u16 *)values)[pair], 1)};
+    }
+
+    // One signed byte of `four`. Floats from 2^23 on count in ones, so this needs no conversion.
+    static INLINE float whole_of(u32 four, int byte) {
+        return __uint_as_float(__byte_perm(four ^ 0x80808080, __float_as_uint(0x1p23f), 0x7440 + byte)) - (0x1p23f + 128);
     }
 
     struct Partial {
@@ -113,18 +181,15 @@ template <int SIZE> struct Heads {
         float peak, total;
     };
 
-    // Query q sees the block's first visible[q] keys, and the last query sees the most. One that sees none gets NaN.
+    // The last query sees furthest. One that sees none of the block's keys gets NaN.
     // `weights` is 64 * Q floats of shared memory.
     template <int Q> INLINE void attend(Partial (&out)[Q], const u8 *block, const float *queries,
-                                        const int (&visible)[Q], float *weights) const {
+                                        const Visible (&visible)[Q], float *weights) const {
         float scores[Q][2] = {};
 #pragma unroll 4
         for (int line = 0; line < SIZE / 8; line++) {
             float keys[2][8];
-            UNROLL for (int half = 0; half < 2; half++) {
-                uint4 stored = ((const uint4 *)block)[line * KV_BLOCK + 32 * half + lane];
-                UNROLL for (int i = 0; i < 8; i++) keys[half][i] = float_of<F16>(stored, i);
-            }
+            UNROLL for (int half = 0; half < 2; half++) read_key(keys[half], block, line * KV_BLOCK + 32 * half + lane);
             UNROLL for (int q = 0; q < Q; q++)
                 UNROLL for (int i = 0; i < 8; i += 4) {
                     float4 x = *(const float4 *)(queries + q * SIZE + 8 * line + i);
@@ -137,8 +202,10 @@ template <int SIZE> struct Heads {
         }
         UNROLL for (int q = 0; q < Q; q++) {
             float (&own)[2] = scores[q];
-            UNROLL for (int half = 0; half < 2; half++)
-                if (32 * half + lane >= visible[q]) own[half] = minus_infinity();
+            UNROLL for (int half = 0; half < 2; half++) {
+                if (BYTES == 1) own[half] *= scales_of(block)[32 * half + lane];
+                if (!visible[q].has(32 * half + lane)) own[half] = minus_infinity();
+            }
             float peak = fmaxf(own[0], own[1]);
             UNROLL for (int half = 16; half > 0; half /= 2) peak = fmaxf(peak, __shfl_xor_sync(WHOLE_WARP, peak, half));
             UNROLL for (int half = 0; half < 2; half++) own[half] = exp_below_ceiling(own[half] - peak);
@@ -149,21 +216,19 @@ template <int SIZE> struct Heads {
         } *by_key = (Weights *)weights;
         UNROLL for (int half = 0; half < 2; half++) {
             Weights own;
-            UNROLL for (int q = 0; q < Q; q++) own.of[q] = scores[q][half];
+            UNROLL for (int q = 0; q < Q; q++) own.of[q] = BYTES == 1 ? scores[q][half] * scales_of(block)[KV_BLOCK + 32 * half + lane] : scores[q][half];
             by_key[32 * half + lane] = own;
         }
         __syncwarp();
-        const u32 *values = (const u32 *)(block + BLOCK_BYTES / 2);
-        const int seen = min(visible[Q - 1], KV_BLOCK);
+        const int seen = min(visible[Q - 1].to, KV_BLOCK);
 #pragma unroll 8
         for (int key = 0; key < seen; key++) {
             Weights weight = by_key[key];
             UNROLL for (int i = 0; i < PAIRS; i++) {
-                u32 pair = values[key * (SIZE / 2) + min(lane + 32 * i, SIZE / 2 - 1)];
-                float x = from_f16(pair), y = from_f16(pair >> 16);
+                const float2 pair = read_values(block, key * (SIZE / 2) + min(lane + 32 * i, SIZE / 2 - 1));
                 UNROLL for (int q = 0; q < Q; q++) {
                     float2 &sum = out[q].values[i];
-                    sum = {fmaf(x, weight.of[q], sum.x), fmaf(y, weight.of[q], sum.y)};
+                    sum = {fmaf(pair.x, weight.of[q], sum.x), fmaf(pair.y, weight.of[q], sum.y)};
                 }
             }
         }
@@ -189,24 +254,27 @@ struct Merge {
     INLINE void operator()(float &sum, float block_sum) const { sum = fmaf(block_sum, added, sum * kept); }
 };
 
-// For parts of one row. The grid is (block, KV head, part), and the last block's threads also store the new position.
+// For parts of one row. The grid is (visible block, KV head, part), and the last block's threads also store the new position.
 // Shared memory has the block, the queries, a head of scratch, and 64 weights for each warp.
-template <int SIZE> INLINE void attend_token(const Attend &job) {
-    using H = Heads<SIZE>;
+template <int SIZE, int BYTES> INLINE void attend_token(const Attend &job) {
+    using H = Heads<SIZE, BYTES>;
     let_next_start();
     const H heads{job};
     const Part part = job.parts[blockIdx.z];
-    const int block = blockIdx.x, kv_head = blockIdx.y, row = blockIdx.z, slot = part.position - block * KV_BLOCK;
+    const int block = first_seen(job, part.position) / KV_BLOCK + blockIdx.x, kv_head = blockIdx.y, row = blockIdx.z;
+    const int slot = part.position - block * KV_BLOCK;
     if (slot < 0) return;
     const int warp = threadIdx.x / 32, warps = blockDim.x / 32, group = job.heads / job.kv_heads;
     float *queries = (float *)(shared_bytes + H::BLOCK_BYTES), *scratch = queries + group * SIZE;
     u8 *stored = heads.block_of(part, block, kv_head);
+    // A cache that is only read gets this position from a kernel that may still be running.
+    if (!job.keys_at) await_previous();
     start_copies(shared_bytes, stored, H::BLOCK_BYTES);
     if (job.query_norm && 32 * threadIdx.x < SIZE) prefetch(job.query_norm + 32 * threadIdx.x);
     if (job.key_norm && 32 * threadIdx.x < SIZE) prefetch(job.key_norm + 32 * threadIdx.x);
     finish_copies();
     await_previous();
-    for (int task = warp; task < group + (slot < KV_BLOCK ? 2 : 0); task += warps) {
+    for (int task = warp; task < group + (job.keys_at && slot < KV_BLOCK ? 2 : 0); task += warps) {
         if (task < group)
             heads.prepare_query(queries + task * SIZE, row, kv_head * group + task);
         else if (task == group)
@@ -217,17 +285,17 @@ template <int SIZE> INLINE void attend_token(const Attend &job) {
     __syncthreads();
     for (int query = warp; query < group; query += warps) {
         typename H::Partial partial[1];
-        const int visible[1] = {slot + 1};
+        const Visible visible[1] = {{job, part.position, block}};
         heads.attend(partial, shared_bytes, queries + query * SIZE, visible, scratch + SIZE + warp * KV_BLOCK);
-        heads.store(heads.partial_of(row, kv_head * group + query, block), partial[0]);
+        heads.store(heads.partial_of(row, kv_head * group + query, blockIdx.x), partial[0]);
     }
 }
 
 // The grid is (4 rows, KV head, part), with a warp for each row.
-template <int SIZE> INLINE void store_prompt(const Attend &job) {
+template <int SIZE, int BYTES> INLINE void store_prompt(const Attend &job) {
     let_next_start();
     __shared__ float scratch[4][SIZE];
-    const Heads<SIZE> heads{job};
+    const Heads<SIZE, BYTES> heads{job};
     const Part part = job.parts[blockIdx.z];
     const int warp = threadIdx.x / 32, token = 4 * blockIdx.x + warp, position = part.position + token;
     await_previous();
@@ -239,8 +307,8 @@ template <int SIZE> INLINE void store_prompt(const Attend &job) {
 
 // Query i of a part and KV head is token i / group and head i % group, and each of 4 warps has Q queries. The grid is
 // (tile of queries and KV head, 1, part), the longest tiles first. Shared memory has a block, queries and weights.
-template <int SIZE, int Q> INLINE void attend_prompt(const Attend &job) {
-    using H = Heads<SIZE>;
+template <int SIZE, int BYTES, int Q> INLINE void attend_prompt(const Attend &job) {
+    using H = Heads<SIZE, BYTES>;
     let_next_start();
     const H heads{job};
     const Part part = job.parts[blockIdx.z];
@@ -257,20 +325,21 @@ template <int SIZE, int Q> INLINE void attend_prompt(const Attend &job) {
         positions[q] = part.position + query_of(q) / group;
     }
     const int last_block = (part.position + min(tile + 4 * Q - 1, count - 1) / group) / KV_BLOCK;
-    start_copies(shared_bytes, heads.block_of(part, 0, kv_head), H::BLOCK_BYTES);
+    const int first_block = first_seen(job, part.position + tile / group) / KV_BLOCK;
+    start_copies(shared_bytes, heads.block_of(part, first_block, kv_head), H::BLOCK_BYTES);
     for (int q = 0; q < Q; q++)
         heads.prepare_query(queries + q * SIZE, part.first_row + query_of(q) / group,
                             kv_head * group + query_of(q) % group);
 
-    for (int block = 0; block <= last_block; block++) {
+    for (int block = first_block; block <= last_block; block++) {
         finish_copies();
-        int visible[Q];
-        UNROLL for (int q = 0; q < Q; q++) visible[q] = positions[q] + 1 - block * KV_BLOCK;
-        if (visible[Q - 1] > 0) {
+        Visible visible[Q];
+        UNROLL for (int q = 0; q < Q; q++) visible[q] = {job, positions[q], block};
+        if (visible[Q - 1].to > 0 && visible[0].from < KV_BLOCK) {
             typename H::Partial partials[Q];
             heads.attend(partials, shared_bytes, queries, visible, queries + Q * SIZE);
             UNROLL for (int q = 0; q < Q; q++) {
-                if (visible[q] <= 0) continue;
+                if (!visible[q].has_any()) continue;
                 Merge merge(totals[q].peak, totals[q].total, partials[q].peak, partials[q].total);
                 UNROLL for (int i = 0; i < H::PAIRS; i++) {
                     merge(totals[q].values[i].x, partials[q].values[i].x);
@@ -292,9 +361,10 @@ template <int SIZE, int Q> INLINE void attend_prompt(const Attend &job) {
 // Merges each head's slots, and makes the output matrix's input. Grid x is the row, and a thread has 4 channels.
 template <int SIZE> INLINE void merge_heads(const Attend &job) {
     let_next_start();
-    const Heads<SIZE> heads{job};
+    const Heads<SIZE, 2> heads{job};
     const int row = blockIdx.x, at = 4 * (blockIdx.y * blockDim.x + threadIdx.x), head = at / SIZE, channel = at % SIZE;
-    const int slots = job.slots ? job.parts[row].position / KV_BLOCK + 1 : 1;
+    const int position = job.slots ? job.parts[row].position : 0;
+    const int slots = position / KV_BLOCK - first_seen(job, position) / KV_BLOCK + 1;
     await_previous();
     if (head >= job.heads) return;
     const int gate_at = (2 * head + 1) * SIZE + channel;

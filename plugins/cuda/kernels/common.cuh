@@ -36,7 +36,7 @@ struct Input {
 
 // One sequence's consecutive rows.
 struct Part {
-    u8 *const *pages;  // A page holds 64 positions of every attention layer.
+    u8 *const *pages;  // By block. A page holds 64 positions of every attention sublayer that has one window.
     float *recurrent;
     int first_row, rows, position, padding;
 };
@@ -113,9 +113,20 @@ INLINE float softplus(float x) {
     return fmaxf(x, 0.0f) + z * series;
 }
 
-INLINE float4 times_silu(float4 value, float4 gate) {
-    return {value.x * times_sigmoid(gate.x, gate.x), value.y * times_sigmoid(gate.y, gate.y),
-            value.z * times_sigmoid(gate.z, gate.z), value.w * times_sigmoid(gate.w, gate.w)};
+// `value` times the gate's SiLU, or its GELU in the tanh form.
+INLINE float gated(float value, float gate, bool gelu) {
+    return value * times_sigmoid(gate, gelu ? gate * fmaf(gate * gate, 0.071354814f, 1.5957692f) : gate);
+}
+
+INLINE float4 gated(float4 value, float4 gate, bool gelu) {
+    return {gated(value.x, gate.x, gelu), gated(value.y, gate.y, gelu), gated(value.z, gate.z, gelu),
+            gated(value.w, gate.w, gelu)};
+}
+
+// Adds the products of four pairs of signed bytes. NVRTC 12.0 to 12.2 cannot link the intrinsic for this.
+INLINE int dot4(int first, int second, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(first), "r"(second));
+    return sum;
 }
 
 // Folds a warp's 32 partial sums by halving.
@@ -148,7 +159,7 @@ INLINE void store_input(const Input &input, int row, int at, float4 values) {
     float scale = peak < 1e-30f ? 0.0f : peak / 127.0f, inverse = peak < 1e-30f ? 0.0f : 127.0f / peak;
     u32 codes = 0;
     UNROLL for (int i = 0; i < 4; i++) codes |= (__float_as_uint(fmaf(each[i], inverse, ROUNDER)) & 255) << 8 * i;
-    int total = __dp4a((int)codes, 0x01010101, 0);
+    int total = dot4((int)codes, 0x01010101, 0);
     UNROLL for (int half = 4; half > 0; half /= 2) total += __shfl_xor_sync(lanes, total, half);
 
     Group &group = input.groups[(u64)(at / GROUP) * input.rows + row];

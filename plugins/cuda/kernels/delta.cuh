@@ -172,5 +172,5 @@ template <int SIZE> INLINE void gate_heads(const Recur &job) {
     }
     __syncthreads();
     if (active)
-        store_input(job.out, row, at, times_silu(normalized(values, factors[4 * threadIdx.x / SIZE], weights), gate));
+        store_input(job.out, row, at, gated(normalized(values, factors[4 * threadIdx.x / SIZE], weights), gate, false));
 }

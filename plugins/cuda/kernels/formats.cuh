@@ -1,55 +1,99 @@
-// How weights lie on the device, and how they get there.
+// How weights lie on the device.
 //
 // A tile is 16 rows by 256 values; all tiles of 16 rows are adjacent. A tile is a list of lines, and a line has 16
 // bytes of each row, so 16 threads that each own a row read it as one piece, and so does a warp that feeds the tensor
-// cores. A weight takes the bits that it takes in the file. Rows are padded with zeros to a multiple of 32, and the
-// depth to a multiple of 256.
+// cores. A weight takes about the bits that it takes in the file. Rows are padded to a multiple of 32, and the depth
+// with zeros to a multiple of 256.
 //
-//   line 0        the scales: the file's 16 bytes for Q4_K and Q5_K, 16 signed bytes for Q6_K, else 8 f16s
-//   lines 1-8     a block of 32 each: byte i has value i in its low nibble and value 16 + i in its high one
-//   lines 9-10    Q5: a word for each block, where bit q of byte b is the fifth bit of value 4q + b
-//   lines 9-12    Q6_K: a word for each 16 values, where bits 2q, 2q + 1 of byte b are the top of value 4q + b;
-//                 the 16 rows' f16 factors follow the lines
+// Line 0 has the scales: the file's 16 bytes for Q4_K, Q5_K and Q2_K; 16 signed bytes for Q6_K and Q3_K; 8 signed bytes
+// and the f16 factor for IQ4_XS and IQ3; 8 bf16s for MXFP4; else 8 f16s. Then come the codes' low bits, and then their
+// top bits, each as one of these planes:
 //
-// Q8_0 has two lines for each block, and float types have only their values. Codes with an offset are kept in two's
-// complement. They are unpacked to the top of a byte, which needs no sign extension, and the scale undoes the shift.
+//   bytes     16 lines, of half a block each
+//   nibbles   8 lines, of a block each: byte i has value i in its low nibble and value 16 + i in its high one
+//   pairs     4 lines, with a word for each 16 values: bits 2q and 2q + 1 of byte b belong to value 4q + b
+//   bits      2 lines, with a word for each block: bit q of byte b belongs to value 4q + b
+//
+// Q4_1 and Q5_1 end with a line of 8 f16 mins. Types that scale halves end with a tail: the 16 rows' f16 factors. Float
+// types have only their values. Codes with an offset are kept in two's complement. They are unpacked to the top of a
+// byte, which needs no sign extension, and the scale undoes the shift.
 
-enum { F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 };
+enum {
+    F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13,
+    Q6_K = 14, IQ3_XXS = 18, IQ4_NL = 20, IQ3_S = 21, IQ4_XS = 23, BF16 = 30, MXFP4 = 39
+};
 
 constexpr int TILE_ROWS = 16;
 constexpr int LINE_BYTES = 16 * TILE_ROWS;
 
 template <int T> struct Format {
     static constexpr bool FLOATS = T == F32 || T == F16 || T == BF16;
-    static constexpr bool MINS = T == Q4_K || T == Q5_K;
-    static constexpr bool TWO_LEVELS = MINS || T == Q6_K;
-    static constexpr int LINES = T == F32                 ? 64
-                                 : FLOATS                 ? 32
-                                 : T == Q8_0              ? 17
-                                 : T == Q6_K              ? 13
-                                 : T == Q5_0 || T == Q5_K ? 11
-                                                          : 9;
-    static constexpr int TILE_BYTES = LINES * LINE_BYTES + (T == Q6_K ? 2 * TILE_ROWS : 0);
-    // What the file has for 256 values.
-    static constexpr int FILE_BYTES = TILE_BYTES / TILE_ROWS;
+    // The host has widened IQ3 to IQ4_XS's form, with other tables.
+    static constexpr bool LIKE_IQ4_XS = T == IQ4_XS || T == IQ3_S || T == IQ3_XXS;
+    static constexpr bool INDICES = LIKE_IQ4_XS || T == IQ4_NL || T == MXFP4;
+    static constexpr bool SIX_BIT_SCALES = T == Q4_K || T == Q5_K, FLOAT_MINS = T == Q4_1 || T == Q5_1;
+    static constexpr bool MINS = SIX_BIT_SCALES || FLOAT_MINS || T == Q2_K;
+    // How many parts of a block have a scale each.
+    static constexpr int HALVES = T == Q6_K || T == Q3_K || T == Q2_K ? 2 : 1;
+    static constexpr bool TWO_LEVELS = SIX_BIT_SCALES || HALVES == 2 || LIKE_IQ4_XS;
+    static constexpr int LOW_BITS = T == Q8_0 ? 8 : T == Q3_K || T == Q2_K ? 2 : 4;
+    static constexpr int TOP_BITS = T == Q6_K ? 2 : T == Q5_0 || T == Q5_1 || T == Q5_K || T == Q3_K ? 1 : 0;
+    static constexpr bool CENTRED = T == Q4_0 || T == Q5_0 || T == Q6_K || T == Q3_K;
+    // How far a code is moved up within its byte.
+    static constexpr int SHIFT = CENTRED ? 8 - LOW_BITS - TOP_BITS : 0;
+    static constexpr int TOP_LINE = 1 + 2 * LOW_BITS;
+    static constexpr int LINES = T == F32 ? 64 : FLOATS ? 32 : TOP_LINE + 2 * TOP_BITS + FLOAT_MINS;
+    static constexpr int TAIL_BYTES = T == Q2_K ? 4 : HALVES == 2 ? 2 : 0;
+    static constexpr int TILE_BYTES = LINES * LINE_BYTES + TAIL_BYTES * TILE_ROWS;
     static constexpr int LINE_VALUES = T == F32 ? 4 : 8;
 };
 
-// The functions below read one row of a tile through `Row`, which has word(line, index) and q6_k_factor().
+// One row's part of a tile's tail.
+template <int T> INLINE u32 tail_of(const u8 *tile, int row) {
+    const u8 *tail = tile + Format<T>::LINES * LINE_BYTES;
+    return Format<T>::TAIL_BYTES == 4 ? ((const u32 *)tail)[row] : ((const u16 *)tail)[row];
+}
+
+constexpr u32 EACH_BYTE = 0x01010101;
+
+// Moves a field of each byte from bit `from` to bit `to`, and clears the rest.
+INLINE u32 moved(u32 word, int from, int bits, int to) {
+    return (from > to ? word >> (from - to) : word << (to - from)) & ((1u << bits) - 1) * EACH_BYTE << to;
+}
+
+// Replaces each byte, which is below 16, by its entry among the table's signed bytes. MXFP4's are doubled.
+template <int T> INLINE u32 look_up(u32 indices) {
+    constexpr uint4 TABLE = T == MXFP4     ? uint4{0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc}
+                            : T == IQ3_S   ? uint4{0xf7f5f3f1, 0xfffdfbf9, 0x07050301, 0x0f0d0b09}
+                            : T == IQ3_XXS ? uint4{0xdcd4ccc2, 0xfcf4ece4, 0x1c140c04, 0x3e342c24}
+                                           : uint4{0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535};
+    const u32 nibbles = __byte_perm(indices | indices >> 4, 0, 0x4420), within = nibbles & 0x7777;
+    const u32 lower = __byte_perm(TABLE.x, TABLE.y, within), upper = __byte_perm(TABLE.z, TABLE.w, within);
+    return __byte_perm(lower, upper, 0x3210 | (nibbles & 0x8888) >> 1);
+}
+
+// The functions below read one row of a tile through `Row`, which has word(line, index) and tail().
+
+// From the plane of `BITS` that starts at `line`, the fields of four values, at bit `to` of each byte.
+template <int BITS, class Row> INLINE u32 from_plane(const Row &row, int line, int block, int half, int quad, int to) {
+    if (BITS == 4) return moved(row.word(line + block, quad), 4 * half, 4, to);
+    // In a GEMM the quad is not a constant, so these take one shift, whose direction does not depend on it.
+    const u32 word = BITS == 2 ? row.word(line + block / 2, block % 2 * 2 + half) : row.word(line + block / 4, block % 4);
+    const int from = BITS == 2 ? 2 * quad : 4 * half + quad;
+    return __funnelshift_l(word, word, to - from) & ((1u << BITS) - 1) * EACH_BYTE << to;
+}
 
 // Values 4 * quad to 4 * quad + 3 of one half of a block, as signed bytes.
 template <int T, class Row> INLINE int codes_of(const Row &row, int block, int half, int quad) {
-    if (T == Q8_0) return row.word(1 + 2 * block + half, quad);
-    u32 word = row.word(1 + block, quad);
-    constexpr int SHIFT = T == Q4_0 ? 4 : T == Q5_0 ? 3 : T == Q6_K ? 2 : 0;
-    u32 low = (half ? word >> (4 - SHIFT) : word << SHIFT) & 0x0f0f0f0fu << SHIFT;
-    if (T == Q5_K) {
-        u32 high = row.word(9 + block / 4, block % 4);
-        return low | ((half ? high >> quad : high << (4 - quad)) & 0x10101010);
+    using F = Format<T>;
+    if constexpr (F::LOW_BITS == 8) {
+        return row.word(1 + 2 * block + half, quad);
+    } else {
+        u32 codes = from_plane<F::LOW_BITS>(row, 1, block, half, quad, F::SHIFT);
+        if constexpr (F::TOP_BITS > 0)
+            codes |= from_plane<F::TOP_BITS>(row, F::TOP_LINE, block, half, quad, F::SHIFT + F::LOW_BITS);
+        return F::INDICES ? look_up<T>(codes) : codes;
     }
-    if (T == Q5_0) return low | (row.word(9 + block / 4, block % 4) << (7 - 4 * half - quad) & 0x80808080);
-    if (T == Q6_K) return low | (row.word(9 + block / 2, block % 2 * 2 + half) << (6 - 2 * quad) & 0xc0c0c0c0);
-    return low;
 }
 
 // A quarter of one signed byte of `four`. Floats from 2^21 on count in quarters, so this needs no conversion.
@@ -64,17 +108,35 @@ template <class Row> INLINE float six_bits(const Row &row, int block, int which)
     return (float)(int)__byte_perm(four, 0, 0x4440 + block % 4);
 }
 
-// What the integer sum of a block, or of one half of it for Q6_K, is multiplied by.
+// Likewise for Q2_K.
+template <class Row> INLINE float four_bits(const Row &row, int block, int half, int which) {
+    return (float)(int)(row.word(0, block / 2) >> (block % 2 * 16 + half * 8 + which * 4) & 15);
+}
+
+// What the integer sum of a block, or of one of its HALVES, is multiplied by.
 template <int T, class Row> INLINE float scale_of(const Row &row, int block, int half) {
-    if (Format<T>::MINS) return six_bits(row, block, 0);
-    if (T == Q6_K) return quarter_of(row.word(0, block / 2), block % 2 * 2 + half);
-    return from_f16(row.word(0, block / 2) >> block % 2 * 16) * (T == Q4_0 ? 0.0625f : T == Q5_0 ? 0.125f : 1.0f);
+    using F = Format<T>;
+    constexpr float UNSHIFT = 1.0f / (1 << F::SHIFT);
+    if (F::SIX_BIT_SCALES) return six_bits(row, block, 0);
+    if (T == Q2_K) return four_bits(row, block, half, 0);
+    if (F::HALVES == 2) return quarter_of(row.word(0, block / 2), block % 2 * 2 + half) * (4 * UNSHIFT);
+    if (F::LIKE_IQ4_XS) return quarter_of(row.word(0, block / 4), block % 4) * 4.0f;
+    const u32 bits = row.word(0, block / 2) >> block % 2 * 16;
+    return T == MXFP4 ? __uint_as_float(bits << 16) * 0.5f : from_f16(bits) * UNSHIFT;
+}
+
+// What the scaled sum of the input's codes, in a block or one of its HALVES, is multiplied by.
+template <int T, class Row> INLINE float min_of(const Row &row, int block, int half) {
+    if (Format<T>::FLOAT_MINS) return from_f16(row.word(Format<T>::LINES - 1, block / 2) >> block % 2 * 16);
+    return T == Q2_K ? four_bits(row, block, half, 1) : six_bits(row, block, 1);
 }
 
 // What a group's sum of terms and its sum of mins are multiplied by.
 template <int T, class Row> INLINE float2 factors_of(const Row &row) {
-    if (Format<T>::MINS) return {from_f16(row.word(0, 0)), -from_f16(row.word(0, 0) >> 16)};
-    return {T == Q6_K ? from_f16(row.q6_k_factor()) : 1.0f, 0.0f};
+    using F = Format<T>;
+    if (!F::TWO_LEVELS) return {1.0f, 1.0f};
+    const u32 both = F::HALVES == 2 ? row.tail() : row.word(0, F::LIKE_IQ4_XS ? 2 : 0);
+    return {from_f16(both) * (T == IQ3_XXS ? 0.25f : 1.0f), F::MINS ? -from_f16(both >> 16) : 0.0f};
 }
 
 template <int T> INLINE float float_of(uint4 line, int index) {
@@ -82,79 +144,4 @@ template <int T> INLINE float float_of(uint4 line, int index) {
     if (T == F32) return __uint_as_float(words[index % 4]);
     u32 bits = words[index / 2] >> index % 2 * 16;
     return T == F16 ? from_f16(bits) : __uint_as_float(bits << 16);
-}
-
-// Value i of a block, from a group as the file has it.
-template <int T> INLINE u32 file_code(const u8 *group, int block, int i) {
-    const u8 *own = group + block * (Format<T>::FILE_BYTES / 8);
-    if (T == Q4_0) return (own[2 + i % 16] >> i / 16 * 4 & 15) ^ 8;
-    if (T == Q5_0) return ((own[6 + i % 16] >> i / 16 * 4 & 15) | (own[2 + i / 8] >> i % 8 & 1) << 4) ^ 16;
-    if (T == Q4_K) return group[16 + block / 2 * 32 + i] >> block % 2 * 4 & 15;
-    if (T == Q5_K) return (group[48 + block / 2 * 32 + i] >> block % 2 * 4 & 15) | (group[16 + i] >> block & 1) << 4;
-    u32 low = group[block / 4 * 64 + block % 2 * 32 + i] >> block % 4 / 2 * 4 & 15;
-    return (low | (group[128 + block / 4 * 32 + i] >> block % 4 * 2 & 3) << 4) ^ 32;
-}
-
-struct Pack {
-    const u8 *rows;  // As the file has them.
-    u8 *tiles;       // Zeroed.
-    int count, depth;
-};
-
-// A thread packs one group of one row.
-template <int T> INLINE void pack(const Pack &job) {
-    using F = Format<T>;
-    let_next_start();
-    await_previous();
-    int groups = (job.depth + GROUP - 1) / GROUP, item = blockIdx.x * blockDim.x + threadIdx.x;
-    int row = item / groups, index = item % groups, blocks = min(8, job.depth / 32 - 8 * index);
-    if (row >= job.count) return;
-    const u8 *group = job.rows + (u64)row * job.depth * F::FILE_BYTES / GROUP + index * F::FILE_BYTES;
-    u8 *tile = job.tiles + ((u64)(row / TILE_ROWS) * groups + index) * F::TILE_BYTES;
-    auto byte = [&](int at) -> u8 & { return tile[at / 16 * LINE_BYTES + row % TILE_ROWS * 16 + at % 16]; };
-    if constexpr (F::FLOATS) {
-        for (int at = 0; at < blocks * F::FILE_BYTES / 8; at++) byte(at) = group[at];
-    } else {
-        for (int at = 0; at < 2 * blocks; at++)
-            byte(at) = group[F::MINS ? at : T == Q6_K ? 192 + at : at / 2 * (F::FILE_BYTES / 8) + at % 2];
-        if (T == Q6_K) ((u16 *)(tile + F::LINES * LINE_BYTES))[row % TILE_ROWS] = group[208] | group[209] << 8;
-        for (int block = 0; block < blocks; block++) {
-            if (T == Q8_0) {
-                for (int i = 0; i < 32; i++) byte(16 + 32 * block + i) = group[34 * block + 2 + i];
-                continue;
-            }
-            u32 tops[2] = {0, 0};
-            for (int i = 0; i < 16; i++) {
-                u32 first = file_code<T>(group, block, i), second = file_code<T>(group, block, 16 + i);
-                byte(16 + 16 * block + i) = (first & 15) | second << 4;
-                int shift = i % 4 * 8 + i / 4 * (T == Q6_K ? 2 : 1);
-                tops[0] |= first >> 4 << shift;
-                tops[1] |= second >> 4 << shift;
-            }
-            if (T == Q6_K) *(uint2 *)&byte(144 + 8 * block) = {tops[0], tops[1]};
-            if (T == Q5_0 || T == Q5_K) *(u32 *)&byte(144 + 4 * block) = tops[0] | tops[1] << 4;
-        }
-    }
-}
-
-// One of the matrices that a launch multiplies by the same input.
-struct Segment {
-    const u8 *tiles;
-    float *out;
-    int rows, type, first_block, padding;
-};
-
-struct Product {
-    Segment segments[4];  // Unused ones have the largest first_block.
-    Input input;
-    Input hidden;  // Where a gated product goes.
-    int out_stride;
-    int add;  // Whether to add to `out`.
-};
-
-// The segment that a thread block works on; grid y counts blocks through all segments.
-INLINE const Segment &own_segment(const Product &job) {
-    int index = 0;
-    UNROLL for (int next = 1; next < 4; next++) index += (int)blockIdx.y >= job.segments[next].first_block;
-    return job.segments[index];
 }

@@ -9,30 +9,65 @@ pub const GROUP_BYTES: usize = 336;
 pub const KV_BLOCK: usize = 64;
 pub const TILE_ROWS: usize = 16;
 pub const DELTA_CHUNK: usize = 8;
+pub const MOST_PIECES: usize = 64;
+pub const MOST_USED: usize = 32;
+pub const PICK_BYTES: usize = 16;
+pub const BATCH_BYTES: usize = 16;
 
 macro_rules! structures {
     ($($name:ident { $($($field:ident),+: $ty:ty;)* })*) => {
-        $(#[derive(Clone, Copy, Default, Pod, Zeroable)]
+        $(#[derive(Clone, Copy, Pod, Zeroable)]
         #[repr(C)]
-        pub struct $name { $($(pub $field: $ty,)+)* })*
+        pub struct $name { $($(pub $field: $ty,)+)* }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self::zeroed()
+            }
+        })*
     };
 }
 
 structures! {
     Input { groups, floats: Address; width, rows: u32; }
     Part { pages, recurrent: Address; first_row, rows, position, padding: u32; }
-    Pack { rows, tiles: Address; count, depth: u32; }
+    Norm { weights: Address; epsilon: f32; padding: u32; }
+    Pack { panels: Address; tiles: [Address; MOST_PIECES]; panels_in_piece, depth: u32; }
+    Stack { panels: Address; offset: u64; panels_in_expert, depth, first_block, padding: u32; }
+    Fetch { stacks: [Stack; 3]; experts, room: Address; expert_bytes: u64; }
+    Convert { pieces: [Address; MOST_PIECES]; stored: Address; to_stored, positions, heads, value_heads: u32; }
     Segment { tiles, out: Address; rows, ty, first_block, padding: u32; }
-    Product { segments: [Segment; 4]; input, hidden: Input; out_stride, add: u32; }
-    Normalize { rows, picks, weights: Address; out: Input; epsilon: f32; padding: u32; }
-    Activate { rows: Address; out: Input; }
+    Product {
+        segments: [Segment; 4];
+        input, hidden: Input;
+        routes: Address;
+        picks_for_input, routes_are_new, out_stride, add, gelu, padding: u32;
+    }
+    Normalize { rows, picks: Address; norm: Norm; out: Input; }
+    Activate { gates, values: Address; out: Input; gate_stride, value_stride, gelu, padding: u32; }
+    Combine {
+        picks, outputs, host_outputs, branch, branch_gates, residual: Address;
+        picks_norm, branch_norm, output_norm, next_norm: Norm;
+        next: Input;
+        used, width: u32;
+        output_scale, residual_scale: f32;
+    }
+    Route {
+        scores, scales, table, first: Address;
+        expert_bytes: u64;
+        picks, experts_of_picks, residual, host_rows, host_picks, room, fetched_experts: Address;
+        fetched_misses, experts, used, width: u32;
+    }
+    Sort {
+        picks, experts_of_picks, tokens_of_slots, batches: Address;
+        experts, used, count, batch_slots, most_batches, padding: u32;
+    }
     Attend {
         parts, rows, angles, query_bias, key_bias, value_bias, query_norm, key_norm, partials: Address;
         page_offset: u64;
         out: Input;
-        heads, kv_heads, rotated, adjacent_pairs, gated, slots: u32;
-        query_epsilon, key_epsilon, scale: f32;
-        padding: u32;
+        heads, kv_heads, rotated, adjacent_pairs, gated, slots, stride, keys_at, values_at, window: u32;
+        query_epsilon, key_epsilon, scale, value_epsilon: f32;
     }
     Recur {
         parts, rows, taps, decay_rates, decay_biases, norm, channels, controls, mixed: Address;

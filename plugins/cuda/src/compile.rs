@@ -1,15 +1,14 @@
 //! Compiles the kernels that a model needs with NVRTC, for the GPU that is there, and keeps them on disk.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::CString;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use cudarc::nvrtc::{result, sys};
 use sha2::{Digest, Sha256};
 
-use crate::driver::{Function, Gpu};
+use crate::driver::{Function, Gpu, Stream};
 use crate::kernel::{Kernel, Launch};
+use crate::nvrtc::Nvrtc;
 use crate::{Failure, Result, abi};
 
 macro_rules! sources {
@@ -18,41 +17,38 @@ macro_rules! sources {
     };
 }
 
-const TEMPLATES: &str =
-    sources!("common.cuh" "formats.cuh" "matvec.cuh" "gemm.cuh" "rows.cuh" "attention.cuh" "delta.cuh");
+const TEMPLATES: &str = sources!(
+    "common.cuh" "formats.cuh" "pack.cuh" "product.cuh" "matvec.cuh" "gemm.cuh" "rows.cuh" "experts.cuh" "attention.cuh"
+    "delta.cuh" "stored.cuh"
+);
 /// The CPU's bits need IEEE arithmetic with subnormals, and no fusing but what is written.
 const OPTIONS: [&str; 6] =
     ["--std=c++17", "-default-device", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"];
 
 pub struct Compiler {
     architecture: i32,
-    pub version: (i32, i32),
+    nvrtc: Nvrtc,
     cache: Option<PathBuf>,
 }
 
 impl Compiler {
-    pub fn new(architecture: i32, cache: Option<PathBuf>) -> Result<Self> {
-        let mut version = (0, 0);
-        // SAFETY: the first call only tries to load the library; the second needs it, and writes to two locals.
-        if !unsafe { sys::is_culib_present() && sys::nvrtcVersion(&mut version.0, &mut version.1).result().is_ok() } {
-            let remedy = "install the CUDA toolkit, or `pip install nvidia-cuda-nvrtc` and add \
-                          its lib folder to LD_LIBRARY_PATH";
-            return Err(Failure(
-                abi::UNAVAILABLE,
-                format!("NVRTC (libnvrtc), which compiles the kernels, is missing; {remedy}"),
-            ));
-        }
-        Ok(Self { architecture, version, cache })
+    pub fn new(architecture: i32, driver_major: i32, cache: Option<PathBuf>) -> Result<Self> {
+        Ok(Self { architecture, nvrtc: Nvrtc::for_driver(driver_major)?, cache })
+    }
+
+    pub fn version(&self) -> (i32, i32) {
+        self.nvrtc.version
     }
 
     fn cubin(&self, kernel: &Kernel) -> Result<Vec<u8>> {
         let source = format!("{TEMPLATES}{}", kernel.source());
-        let key = Sha256::digest(format!("{source}{OPTIONS:?}{:?}{}", self.version, self.architecture));
+        let key = Sha256::digest(format!("{source}{OPTIONS:?}{:?}{}", self.version(), self.architecture));
         let path = self.cache.as_ref().map(|folder| folder.join(format!("{}-{key:.16x}.cubin", kernel.name())));
         if let Some(cubin) = path.as_deref().and_then(read_cached) {
             return Ok(cubin);
         }
-        let cubin = self.compile(source).map_err(|log| {
+        let target = format!("--gpu-architecture=sm_{}", self.architecture);
+        let cubin = self.nvrtc.compile(&source, &[&OPTIONS[..], &[&target]].concat()).map_err(|log| {
             Failure(abi::FAILED, format!("NVRTC cannot compile {} for sm_{}: {log}", kernel.name(), self.architecture))
         })?;
         if let Some((path, Err(error))) = path.as_deref().map(|path| (path, write_cached(path, &cubin))) {
@@ -62,27 +58,6 @@ impl Compiler {
             });
         }
         Ok(cubin)
-    }
-
-    fn compile(&self, source: String) -> Result<Vec<u8>, String> {
-        let source = CString::new(source).map_err(|error| error.to_string())?;
-        let target = format!("--gpu-architecture=sm_{}", self.architecture);
-        let program = result::create_program(&source, None).map_err(|error| error.to_string())?;
-        // SAFETY: the program lives until the last call, and the cubin's buffer has the size that NVRTC gave.
-        unsafe {
-            let (mut cubin, mut size) = (Vec::new(), 0);
-            let outcome = result::compile_program(program, &[&OPTIONS[..], &[&target]].concat())
-                .and_then(|()| sys::nvrtcGetCUBINSize(program, &mut size).result())
-                .and_then(|()| {
-                    cubin.resize(size, 0_u8);
-                    sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result()
-                });
-            let log = result::get_program_log(program).unwrap_or_default();
-            let _ = result::destroy_program(program);
-            outcome.map(|()| cubin).map_err(|error| {
-                format!("{error}: {}", String::from_utf8_lossy(bytemuck::cast_slice(&log)).trim_end_matches('\0'))
-            })
-        }
     }
 
     /// In the order of `kernels`.
@@ -137,15 +112,15 @@ impl Library {
     }
 
     /// The kernel must have been provided.
-    pub fn launch(&self, gpu: &Gpu, launch: &Launch) -> Result<()> {
-        gpu.launch(&self.functions[&launch.kernel], launch)
+    pub fn launch(&self, stream: &Stream, launch: &Launch) -> Result<()> {
+        stream.launch(&self.functions[&launch.kernel], launch)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernel::Type;
+    use crate::matrix::Type;
 
     #[test]
     fn a_damaged_cubin_is_not_used() {
@@ -163,21 +138,26 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC; tools/compile-cuda-kernels installs it and runs this"]
     fn every_kernel_compiles() {
-        let mut kernels = vec![Kernel::Normalize, Kernel::Activate];
-        kernels.push(Kernel::Matvec(Type::ALL.to_vec()));
-        kernels.extend(Type::ALL.map(|ty| Kernel::Gemm(vec![ty])));
-        kernels.extend([Type::Q4_K, Type::F16].map(Kernel::GatedMatvec));
-        kernels.extend(Type::ALL.map(Kernel::Pack));
-        for size in [16, 256] {
-            let of_size =
-                [Kernel::AttendToken, Kernel::StorePrompt, Kernel::AttendPrompt, Kernel::MergeHeads, Kernel::GateHeads];
-            kernels.extend(of_size.map(|kernel| kernel(size)));
-            kernels.extend([Kernel::Convolve(size, 4), Kernel::DeltaRule(size, 4)]);
+        let mut kernels = vec![Kernel::Normalize, Kernel::Activate, Kernel::Combine, Kernel::Route, Kernel::SortPicks];
+        for (size, bytes) in [(16, 1), (512, 2)] {
+            let of_cache = [Kernel::AttendToken, Kernel::StorePrompt, Kernel::AttendPrompt, Kernel::ConvertCache];
+            kernels.extend(of_cache.map(|kernel| kernel(size, bytes)));
+            let of_delta = [Kernel::Convolve, Kernel::DeltaRule, Kernel::ConvertRecurrent];
+            kernels.extend(of_delta.map(|kernel| kernel(size.min(256), 4)));
+            kernels.extend([Kernel::MergeHeads(size), Kernel::GateHeads(size.min(256))]);
         }
-        for architecture in [80, 90] {
-            let compiler = Compiler::new(architecture, None).unwrap();
-            let cubins = compiler.cubins(&Vec::from_iter(&kernels)).unwrap_or_else(|Failure(_, log)| panic!("{log}"));
-            assert_eq!(cubins.iter().filter(|cubin| cubin.starts_with(b"\x7fELF")).count(), kernels.len());
+        // The oldest compiler builds for the oldest GPU, and the newest for the newest. Products take seconds each, so
+        // the two share out the types.
+        for (turn, (cuda, architecture)) in [(12, 80), (13, 90)].into_iter().enumerate() {
+            let types = Vec::from_iter(Type::all().skip(turn).step_by(2));
+            let mut products = vec![Kernel::GatedMatvec(types[0]), Kernel::Matvec(types.clone())];
+            products.push(Kernel::Fetch([types[0], types[2], types[8]]));
+            products.extend(types.into_iter().flat_map(|ty| [Kernel::Gemm(vec![ty]), Kernel::Pack(ty)]));
+            let all = Vec::from_iter(kernels.iter().chain(&products));
+            let compiler = Compiler::new(architecture, cuda, None).unwrap();
+            assert_eq!(compiler.version(), (cuda, 0));
+            let cubins = compiler.cubins(&all).unwrap_or_else(|Failure(_, log)| panic!("{log}"));
+            assert_eq!(cubins.iter().filter(|cubin| cubin.starts_with(b"\x7fELF")).count(), all.len());
         }
     }
 }

@@ -1,288 +1,245 @@
-//! A GPU with one model's weights, and its passes.
+//! A GPU with one model's weights, and the memory that its passes use.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::slice;
 
-use bytemuck::{bytes_of, cast_slice, cast_slice_mut};
-
-use crate::arguments::{KV_BLOCK, Part};
 use crate::compile::{Compiler, Library};
-use crate::driver::{Address, Gpu, Graph, Memory, Pinned};
-use crate::kernel::{Kernel, Launch};
-use crate::plan::{FEW_ROWS, Places, Planner, Shape, Step, Upload};
+use crate::driver::{Address, Gpu};
+use crate::experts::{Exchange, Mixture, Rates};
+use crate::forced::Forced;
+use crate::memory::{Locked, Memory, Pinned};
+use crate::mover::{Arrival, Mover};
+use crate::plan::{Places, Planner, Shape, Upload};
+use crate::plans::{Plan, Plans};
 use crate::state::{Pools, State};
-use crate::weights::{Head, Layer, Limits, Uploader};
-use crate::{Failure, Result, abi};
-
-/// Left for kernels, graphs, a display, and the rounding of pages.
-const RESERVED_BYTES: usize = 256 << 20;
-const MOST_PLANS: usize = 64;
-/// Slots come in powers of two from this one on, so that a graph serves many positions.
-const FEWEST_SLOTS: usize = 4;
-
-struct Plan {
-    steps: Vec<Step>,
-    graph: Option<Graph>,
-    /// Passes that have not yet been added to the usage.
-    passes: u64,
-}
-
-impl Plan {
-    fn launches(&self) -> impl Iterator<Item = &Launch> {
-        self.steps.iter().filter_map(|step| if let Step::Launch(launch) = step { Some(launch) } else { None })
-    }
-}
+use crate::stored::{Converter, Direction};
+use crate::streaming::Streaming;
+use crate::sublayer::{Body, Head, Limits, Sublayer};
+use crate::{Failure, Result, abi, sublayers};
 
 pub struct Device {
     pub limits: Limits,
-    pub bytes_sent: u64,
-    runs: Vec<Vec<Layer>>,
-    head: Option<Head>,
-    pools: Pools,
-    /// They hold the addresses of the three buffers below.
-    plans: HashMap<Shape, Plan>,
-    upload: Memory,
-    scratch: Memory,
-    host_logits: Pinned,
-    host_upload: Pinned,
-    /// The kernel and its calls, by matrix and phase.
-    usage: HashMap<(u32, u32), (Kernel, u64)>,
-    library: Library,
+    pub sublayers: BTreeMap<usize, Sublayer>,
+    pub head: Option<(Head, Memory)>,
+    /// They hold the addresses of the buffers below.
+    pub plans: Plans,
+    pub upload: Memory,
+    pub scratch: Memory,
+    pub host_upload: Pinned,
+    pub host_logits: Pinned,
+    pub exchange: Exchange,
+
+    pub pools: Pools,
+    /// For the state of whichever visitor is running.
+    pub visitor_pools: Pools,
+    /// What states pass through on their way to and from the host's form.
+    pub state_staging: Memory,
+
+    pub mover: Mover,
+    /// Marks the experts that were last copied into the cache.
+    pub admitted: Arrival,
+    pub streaming: Streaming,
+    pub link_bytes_per_second: f64,
+    /// The host's side of them; each mixture has its own time to send.
+    pub rates: Rates,
+    pub forced: Forced,
+    pub traffic: sublayers::Traffic,
+    /// What the mover had moved when the load was finished.
+    pub bytes_loaded: Option<u64>,
+
+    /// The loaded sublayers' weights, and the host's panels that are read after the load.
+    pub weights: Vec<Memory>,
+    pub locked: Vec<Locked>,
+    pub library: Library,
     /// Last, so that its context outlives all the above.
-    gpu: Gpu,
+    pub gpu: Gpu,
 }
 
 impl Device {
-    pub fn open(name: Option<&str>, cache: Option<PathBuf>, options: &abi::Options) -> Result<Self> {
+    pub fn open(name: Option<&str>, cache: Option<PathBuf>, options: &sublayers::Options) -> Result<Self> {
         let name = name.unwrap_or("0");
         let ordinal = name.trim_start_matches("cuda:").parse();
         let unknown = |_| Failure(abi::UNAVAILABLE, format!("--offload-device must be a GPU's number, not {name}"));
-        let gpu = Gpu::open(ordinal.map_err(unknown)?)?;
+        let gpu = Gpu::open(ordinal.map_err(unknown)?, Some(options.memory_limit as usize).filter(|&limit| limit > 0))?;
+        if options.panel_layout != sublayers::PANEL_LAYOUT {
+            return Err(Failure(
+                abi::UNAVAILABLE,
+                "the program packs weights in another way; build both from one source".into(),
+            ));
+        }
+        let library = Library::new(Compiler::new(gpu.architecture, gpu.version / 1000, cache)?);
+        let mover = Mover::new(&gpu).map_err(|failure| gpu.explain_limit(failure))?;
         Ok(Self {
             limits: Limits {
-                width: options.width as usize,
-                batch: options.batch as usize,
-                kv_type: options.kv_type,
+                width: options.common.width as usize,
+                batch: options.common.batch as usize,
+                kv_bytes: if options.common.kv_type == abi::KV_Q8 { 1 } else { 2 },
                 shared_bytes: gpu.shared_bytes,
                 processors: gpu.processors,
             },
-            bytes_sent: 0,
-            runs: Vec::new(),
+            sublayers: BTreeMap::new(),
             head: None,
-            pools: Pools::default(),
-            plans: HashMap::new(),
+            plans: Plans::default(),
             upload: Memory::default(),
             scratch: Memory::default(),
-            host_logits: Pinned::default(),
             host_upload: Pinned::default(),
-            usage: HashMap::new(),
-            library: Library::new(Compiler::new(gpu.architecture, cache)?),
+            host_logits: Pinned::default(),
+            exchange: Exchange::default(),
+            pools: Pools::default(),
+            visitor_pools: Pools::default(),
+            state_staging: Memory::default(),
+            link_bytes_per_second: mover.measure_link()?,
+            mover,
+            admitted: Arrival::new()?,
+            streaming: Streaming::default(),
+            rates: Rates::default(),
+            forced: Forced::from_environment()?,
+            traffic: sublayers::Traffic::default(),
+            bytes_loaded: None,
+            weights: Vec::new(),
+            locked: Vec::new(),
+            library,
             gpu,
         })
     }
 
-    pub fn enter(&self) -> Result<()> {
-        self.gpu.enter()
-    }
-
-    pub fn info(&self) -> Result<abi::DeviceInfo> {
-        let (gpu, (major, minor)) = (&self.gpu, self.library.compiler.version);
-        Ok(abi::DeviceInfo {
+    pub fn info(&self) -> sublayers::DeviceInfo {
+        let (gpu, (major, minor)) = (&self.gpu, self.library.compiler.version());
+        let common = abi::DeviceInfo {
             name: format!("cuda:{}", gpu.ordinal).as_str().into(),
             description: format!("{}, sm_{}, NVRTC {major}.{minor}", gpu.name, gpu.architecture).as_str().into(),
-            free_bytes: gpu.free_bytes()?.saturating_sub(RESERVED_BYTES) as u64,
+            free_bytes: gpu.account.left() as u64,
             exact: 1,
             longest_context: 0,
-        })
+        };
+        sublayers::DeviceInfo { common, link_bytes_per_second: self.link_bytes_per_second as u64 }
     }
 
-    /// # Safety
-    /// The layers' pointers must be as the header describes.
-    pub unsafe fn load_layers(&mut self, layers: &[abi::Layer]) -> Result<()> {
-        let mut uploader = Uploader::new(&self.gpu, &mut self.library, &self.limits, &mut self.bytes_sent)?;
-        // SAFETY: by the caller's promise.
-        let run =
-            layers.iter().map(|layer| unsafe { uploader.layer(layer, &mut self.pools) }).collect::<Result<_>>()?;
-        drop(uploader);
-        self.runs.push(run);
-        self.rehearse(Some(self.runs.len() - 1))
-    }
-
-    /// # Safety
-    /// The head's pointers must be as the header describes.
-    pub unsafe fn load_head(&mut self, head: &abi::Head) -> Result<()> {
-        // SAFETY: by the caller's promise.
-        let head =
-            unsafe { Uploader::new(&self.gpu, &mut self.library, &self.limits, &mut self.bytes_sent)?.head(head) }?;
-        self.forget_plans();
-        self.host_logits = Pinned::new(FEW_ROWS.min(self.limits.batch) * head.matrix.rows * size_of::<f32>())?;
-        self.head = Some(head);
-        self.rehearse(None)
-    }
-
-    pub fn unload_head(&mut self) {
-        self.forget_plans();
-        (self.head, self.host_logits) = (None, Pinned::default());
-    }
-
-    /// Plans the largest pass and the smallest, so that a lack of memory or a failure to compile shows at load.
-    fn rehearse(&mut self, run: Option<usize>) -> Result<()> {
-        let layers = usize::from(run.is_some());
-        for (rows, slots) in [(self.limits.batch, 0), (1, FEWEST_SLOTS)] {
-            let [parts, longest, slots, wanted] = [layers, layers * rows, layers * slots, (1 - layers) * rows];
-            self.provide_plan(Shape { run, rows, parts, longest, slots, wanted }, 0)?;
+    pub fn traffic(&self) -> sublayers::Traffic {
+        let resident = self.sublayers.values().filter(|sublayer| sublayer.hosted_experts().is_none());
+        let resident: usize =
+            resident.map(|it| if let Body::Experts(experts) = &it.body { experts.count } else { 0 }).sum();
+        sublayers::Traffic {
+            bytes_streamed: self.traffic.bytes_streamed
+                + self.bytes_loaded.map_or(0, |loaded| self.mover.bytes_moved - loaded),
+            held_experts: (resident + self.streaming.mixtures().map(Mixture::held).sum::<usize>()) as u64,
+            experts: (resident + self.streaming.mixtures().map(|mixture| mixture.count).sum::<usize>()) as u64,
+            peak_bytes: self.gpu.peak_bytes() as u64,
+            ..self.traffic
         }
-        Ok(())
+    }
+
+    /// The classes of pages that a pass lists: those of resident states, and then the visitors'.
+    pub fn classes(&self) -> usize {
+        self.pools.classes.len() + 1
+    }
+
+    /// Repeats `work` for as long as it lacks memory and something that is only kept for speed can give way.
+    pub fn with_room<T>(&mut self, mut work: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        loop {
+            match work(self) {
+                Err(Failure(abi::NO_MEMORY, _)) if self.give_way()? => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Frees spare pieces of state, or else part of the largest cache of experts. Says whether it freed anything.
+    fn give_way(&mut self) -> Result<bool> {
+        self.mover.finish().and(self.gpu.main.finish())?;
+        if self.pools.free_spares() | self.visitor_pools.free_spares() {
+            return Ok(true);
+        }
+        let mixtures = self.streaming.guests.values_mut().filter_map(|guest| guest.mixture.as_mut());
+        Ok(mixtures
+            .filter(|mixture| mixture.held() > 0)
+            .max_by_key(|mixture| mixture.held())
+            .map(Mixture::give_way)
+            .is_some())
     }
 
     /// Makes sure of a plan for `shape`, and of room for it with this many entries in its page tables.
-    fn provide_plan(&mut self, shape: Shape, pages: usize) -> Result<Upload> {
-        let upload = Upload::new(&self.limits, shape.run.map_or(&[], |run| &self.runs[run]), shape);
+    pub fn provide_plan(&mut self, shape: &Shape, pages: usize) -> Result<Upload> {
+        let sublayers = self.sublayers.range(shape.sublayers.clone()).map(|(_, sublayer)| sublayer);
+        let upload = Upload::new(&self.limits, sublayers.clone(), self.classes(), shape);
         let bytes = upload.pages + pages * size_of::<Address>();
         if bytes > self.upload.bytes {
-            self.forget_plans();
-            let bytes = bytes + bytes / 4 + (64 << 10);
+            self.plans.forget();
+            self.upload = Memory::default();
+            let bytes = with_slack(bytes);
             (self.upload, self.host_upload) = (self.gpu.zeroed(bytes)?, Pinned::new(bytes)?);
         }
-        while !self.plans.contains_key(&shape) {
+        while !self.plans.has(shape) {
             let places = Places {
                 upload: self.upload.start,
                 scratch: self.scratch.start,
                 host_logits: self.host_logits.address,
+                host_picks: self.exchange.picks.address,
+                host_rows: self.exchange.rows.address,
+                host_outputs: self.exchange.outputs.address,
             };
             let mut planner = Planner::new(&self.limits, shape, &upload, places);
-            shape.run.iter().flat_map(|&run| &self.runs[run]).for_each(|layer| planner.layer(layer));
-            self.head.iter().for_each(|head| planner.head(head));
+            sublayers.clone().for_each(|sublayer| planner.sublayer(sublayer));
+            self.head.iter().for_each(|(head, _)| planner.head(head));
             let Planner { steps, scratch_bytes, .. } = planner;
             if scratch_bytes > self.scratch.bytes {
-                self.forget_plans();
+                self.plans.forget();
                 self.scratch = Memory::default();
                 self.scratch = self.gpu.zeroed(scratch_bytes)?;
                 continue;
             }
-            if self.plans.len() == MOST_PLANS {
-                self.forget_plans();
-            }
-            let plan = Plan { steps, graph: None, passes: 0 };
+            let plan = Plan::new(steps);
             self.library.provide(&self.gpu, plan.launches().map(|launch| &launch.kernel))?;
-            self.plans.insert(shape, plan);
+            self.plans.insert(shape.clone(), plan);
         }
         Ok(upload)
     }
 
-    fn forget_plans(&mut self) {
-        self.count_passes();
-        self.plans.clear();
-    }
-
-    fn count_passes(&mut self) {
-        for (shape, plan) in self.plans.iter_mut().filter(|(_, plan)| plan.passes > 0) {
-            let (phase, passes) =
-                (if shape.rows == 1 { abi::DECODE } else { abi::PREFILL }, std::mem::take(&mut plan.passes));
-            for launch in plan.launches() {
-                for &id in &launch.matrices {
-                    let earlier = self.usage.get(&(id, phase)).map_or(0, |(_, calls)| *calls);
-                    self.usage.insert((id, phase), (launch.kernel.clone(), earlier + passes));
-                }
-            }
-        }
-    }
-
-    pub fn take_usage(&mut self, matrix_id: u32, phase: u32) -> abi::Usage {
-        self.count_passes();
-        self.usage.remove(&(matrix_id, phase)).map_or_else(abi::Usage::default, |(kernel, calls)| abi::Usage {
-            kernel: kernel.name().as_str().into(),
-            note: abi::Text::default(),
-            calls,
-        })
+    pub fn converter(&self) -> Converter<'_> {
+        Converter { gpu: &self.gpu, library: &self.library, limits: &self.limits, staging: &self.state_staging }
     }
 
     /// # Safety
-    /// The pass's pointers must be as the header describes.
-    pub unsafe fn forward(&mut self, pass: &abi::Pass) -> Result<()> {
-        let (run, rows) = ((pass.run != abi::NO_RUN).then_some(pass.run as usize), pass.rows as usize);
-        // SAFETY: by the caller's promise, here and for each slice and state below.
-        let parts = run.map_or(&[][..], |_| unsafe { slice::from_raw_parts(pass.parts, pass.part_count as usize) });
-        // SAFETY: see above.
-        let residual = unsafe { slice::from_raw_parts_mut(pass.residual, rows * self.limits.width) };
-        let (mut described, mut pages, mut picks) = (Vec::new(), Vec::new(), Vec::new());
-        let mut first_row = 0;
-        for &abi::Part { state, position, rows, wanted } in parts {
-            // SAFETY: see above.
-            let state = unsafe { &mut *state.cast::<State>() };
-            state.prepare(&self.gpu, &self.pools, position as usize..(position + rows) as usize)?;
-            let table = size_of_val(&pages[..]) as u64;
-            described.push(Part { pages: table, recurrent: state.recurrent(), first_row, rows, position, padding: 0 });
-            pages.extend(state.pages());
-            first_row += rows;
-            picks.extend(first_row - wanted..first_row);
-        }
-        if run.is_none() {
-            picks.extend(0..pass.rows);
-        }
-        let slots = |part: &abi::Part| (part.position as usize / KV_BLOCK + 1).next_power_of_two().max(FEWEST_SLOTS);
-        let shape = Shape {
-            run,
-            rows,
-            parts: parts.len(),
-            longest: parts.iter().map(|part| part.rows as usize).max().unwrap_or(0),
-            slots: if rows == parts.len() && rows <= FEW_ROWS { parts.iter().map(slots).max().unwrap_or(0) } else { 0 },
-            wanted: if pass.logits.is_null() { 0 } else { picks.len() },
-        };
-
-        let upload = self.provide_plan(shape, pages.len())?;
-        let staged = self.host_upload.contents();
-        let mut stage = |at: usize, bytes: &[u8]| staged[at..][..bytes.len()].copy_from_slice(bytes);
-        stage(0, cast_slice(residual));
-        for (&rope, &(at, width)) in &upload.angles {
-            // SAFETY: see above.
-            stage(at, cast_slice(unsafe { slice::from_raw_parts(*pass.angles.add(rope), rows * width) }));
-        }
-        stage(upload.picks, cast_slice(&picks[..shape.wanted]));
-        for (index, part) in described.into_iter().enumerate() {
-            let pages = self.upload.start + upload.pages as u64 + part.pages;
-            stage(upload.parts + index * size_of::<Part>(), bytes_of(&Part { pages, ..part }));
-        }
-        stage(upload.pages, cast_slice(&pages));
-        self.gpu.upload(self.upload.start, &staged[..upload.pages + size_of_val(&pages[..])])?;
-
-        let logits = match self.head.as_ref().filter(|_| shape.wanted > 0) {
-            // SAFETY: see above.
-            Some(head) => unsafe { slice::from_raw_parts_mut(pass.logits, shape.wanted * head.matrix.rows) },
-            None => &mut [],
-        };
-        // Even after a failure, nothing may still be reading the staged upload.
-        self.execute(shape, logits).and(self.gpu.finish())?;
-        if (1..=FEW_ROWS).contains(&shape.wanted) {
-            logits.copy_from_slice(&cast_slice(self.host_logits.contents())[..logits.len()]);
-        } else if let (0, Some(&first)) = (shape.wanted, picks.first()) {
-            let start = first as usize * self.limits.width;
-            self.gpu.download(
-                cast_slice_mut(&mut residual[start..]),
-                self.upload.start + (start * size_of::<f32>()) as u64,
-            )?;
-        }
-        Ok(())
+    /// The pieces must be as the header describes.
+    pub unsafe fn export_state(
+        &self,
+        state: &State,
+        sublayer: usize,
+        tokens: usize,
+        pieces: &sublayers::Pieces,
+    ) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.converter().copy(&self.sublayers[&sublayer], state, (0, tokens), pieces, Direction::ToHost) }
     }
 
-    fn execute(&mut self, shape: Shape, logits: &mut [f32]) -> Result<()> {
-        let (gpu, library) = (&self.gpu, &self.library);
-        let plan = self.plans.get_mut(&shape).expect("the plan was provided");
-        plan.passes += 1;
-        let vocabulary = logits.len() / shape.wanted.max(1);
-        let mut take_steps = || {
-            plan.steps.iter().try_for_each(|step| match step {
-                Step::Launch(launch) => library.launch(gpu, launch),
-                Step::Fetch(from, rows) => {
-                    gpu.download(cast_slice_mut(&mut logits[rows.start * vocabulary..rows.end * vocabulary]), *from)
-                }
-            })
-        };
-        match &plan.graph {
-            Some(graph) => gpu.replay(graph),
-            None if shape.rows <= FEW_ROWS => gpu.replay(plan.graph.insert(gpu.record(take_steps)?)),
-            None => take_steps(),
-        }
+    /// # Safety
+    /// The pieces must be as the header describes.
+    pub unsafe fn import_state(
+        &mut self,
+        state: &mut State,
+        sublayer: usize,
+        tokens: usize,
+        pieces: &sublayers::Pieces,
+    ) -> Result<()> {
+        let blocks = pieces.first as usize..(pieces.first + pieces.count) as usize;
+        self.with_room(|Self { sublayers, gpu, pools, .. }| match &sublayers[&sublayer] {
+            Sublayer { body: Body::Attention(_), home, .. } => state.hold(gpu, pools, home.class, blocks.clone()),
+            _ => state.prepare_recurrent(gpu, pools),
+        })?;
+        // SAFETY: by the caller's promise.
+        unsafe { self.converter().copy(&self.sublayers[&sublayer], state, (0, tokens), pieces, Direction::ToDevice) }?;
+        self.gpu.main.finish()
+    }
+}
+
+/// The upload's buffer has room to grow, since moving it costs every plan.
+pub fn with_slack(upload_bytes: usize) -> usize {
+    upload_bytes + upload_bytes / 4 + (64 << 10)
+}
+
+impl Drop for Device {
+    /// Copies may still be reading the host's panels.
+    fn drop(&mut self) {
+        let _ = self.mover.finish();
     }
 }

@@ -1,10 +1,13 @@
 //! Sequences' KV pages and recurrent state. Copies of a sequence share them until one writes.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ops::Range;
 use std::rc::Rc;
 
 use crate::arguments::KV_BLOCK;
-use crate::driver::{Address, Gpu, Memory};
+use crate::driver::{Address, Gpu};
+use crate::memory::Memory;
 use crate::{Failure, Result, abi};
 
 /// Pieces of one size. Those that come back are kept, since allocating stalls the device.
@@ -35,52 +38,119 @@ impl Pool {
     fn unshare(&self, gpu: &Gpu, piece: &mut Rc<Piece>) -> Result<()> {
         if Rc::strong_count(piece) > 1 {
             let copy = self.take(gpu)?;
-            gpu.copy(&copy.memory, &piece.memory)?;
+            gpu.main.copy(&copy.memory, &piece.memory)?;
             *piece = copy;
         }
         Ok(())
     }
 }
 
+/// The pages of all the attention sublayers that have one window. A page is 64 positions of each of them.
 #[derive(Default)]
-pub struct Pools {
-    /// A page is 64 positions of every attention layer.
+pub struct Class {
+    window: Option<usize>,
     pub pages: Pool,
-    /// A piece is the state of every delta layer.
+}
+
+pub struct Pools {
+    /// The first has no window, and is there even if no sublayer uses it.
+    pub classes: Vec<Class>,
+    /// A piece is the state of every delta sublayer.
     pub recurrent: Pool,
 }
 
+impl Default for Pools {
+    fn default() -> Self {
+        Self { classes: vec![Class::default()], recurrent: Pool::default() }
+    }
+}
+
+impl Pools {
+    pub fn class_for(&mut self, window: Option<usize>) -> usize {
+        self.classes.iter().position(|class| class.window == window).unwrap_or_else(|| {
+            self.classes.push(Class { window, pages: Pool::default() });
+            self.classes.len() - 1
+        })
+    }
+
+    /// Gives back the memory that no sequence is using, and says whether there was any.
+    pub fn free_spares(&self) -> bool {
+        let pools = self.classes.iter().map(|class| &class.pages).chain([&self.recurrent]);
+        pools.map(|pool| pool.spare.take().len()).sum::<usize>() > 0
+    }
+}
+
+/// One sequence's pages of one class.
+#[derive(Clone, Default)]
+pub struct Pages {
+    /// The block of the first page. Those before it have left the window.
+    pub first: usize,
+    held: VecDeque<Rc<Piece>>,
+}
+
+impl Pages {
+    pub fn addresses(&self) -> impl ExactSizeIterator<Item = Address> {
+        self.held.iter().map(|page| page.memory.start)
+    }
+
+    /// Holds exactly the `kept` blocks, of which those from `written` on are new or shared with no copy.
+    fn prepare(&mut self, gpu: &Gpu, pool: &Pool, kept: Range<usize>, written: usize) -> Result<()> {
+        self.held.drain(..(kept.start - self.first).min(self.held.len()));
+        self.first = kept.start;
+        self.held.truncate(kept.len());
+        for index in written - self.first..kept.len() {
+            match self.held.get_mut(index) {
+                Some(page) => pool.unshare(gpu, page)?,
+                None => self.held.push_back(pool.take(gpu)?),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// If a method fails for lack of memory, it can be called again.
 #[derive(Clone, Default)]
 pub struct State {
-    pages: Vec<Rc<Piece>>,
+    /// For each class.
+    pub pages: Vec<Pages>,
     recurrent: Option<Rc<Piece>>,
 }
 
 impl State {
-    /// Makes the state ready to be written at `positions`, and forgets what lies after them.
-    pub fn prepare(&mut self, gpu: &Gpu, pools: &Pools, positions: std::ops::Range<usize>) -> Result<()> {
-        if pools.pages.bytes > 0 {
-            if self.pages.len() < positions.start.div_ceil(KV_BLOCK) {
-                return Err(Failure(abi::FAILED, format!("the sequence has not reached position {}", positions.start)));
+    /// Makes the state ready to be written at `positions`, and forgets what they cannot see.
+    pub fn prepare(&mut self, gpu: &Gpu, pools: &Pools, positions: Range<usize>) -> Result<()> {
+        self.pages.resize_with(pools.classes.len(), Pages::default);
+        for (pages, class) in self.pages.iter_mut().zip(&pools.classes).filter(|(_, class)| class.pages.bytes > 0) {
+            let first = class.window.map_or(0, |window| (positions.start + 1).saturating_sub(window)) / KV_BLOCK;
+            if first < pages.first || pages.first + pages.held.len() < positions.start.div_ceil(KV_BLOCK) {
+                return Err(Failure(
+                    abi::FAILED,
+                    format!("the sequence cannot go on from position {}", positions.start),
+                ));
             }
-            let blocks = positions.start / KV_BLOCK..positions.end.div_ceil(KV_BLOCK);
-            self.pages.truncate(blocks.end);
-            for block in blocks {
-                match self.pages.get_mut(block) {
-                    Some(page) => pools.pages.unshare(gpu, page)?,
-                    None => self.pages.push(pools.pages.take(gpu)?),
-                }
-            }
+            pages.prepare(gpu, &class.pages, first..positions.end.div_ceil(KV_BLOCK), positions.start / KV_BLOCK)?;
         }
-        match &mut self.recurrent {
-            Some(piece) => pools.recurrent.unshare(gpu, piece),
-            None if pools.recurrent.bytes > 0 => gpu.zero(&self.recurrent.insert(pools.recurrent.take(gpu)?).memory),
-            None => Ok(()),
-        }
+        self.prepare_recurrent(gpu, pools)
     }
 
-    pub fn pages(&self) -> impl ExactSizeIterator<Item = Address> {
-        self.pages.iter().map(|page| page.memory.start)
+    /// Gives a new state the pages for `blocks` of one class, to be filled from the host.
+    pub fn hold(&mut self, gpu: &Gpu, pools: &Pools, class: usize, blocks: Range<usize>) -> Result<()> {
+        self.pages.resize_with(pools.classes.len(), Pages::default);
+        let pages = &mut self.pages[class];
+        if !pages.held.is_empty() && pages.first != blocks.start {
+            return Err(Failure(abi::FAILED, "sublayers with one window hold different positions".to_owned()));
+        }
+        pages.prepare(gpu, &pools.classes[class].pages, blocks.clone(), blocks.start)
+    }
+
+    pub fn prepare_recurrent(&mut self, gpu: &Gpu, pools: &Pools) -> Result<()> {
+        match &mut self.recurrent {
+            Some(piece) => pools.recurrent.unshare(gpu, piece),
+            None if pools.recurrent.bytes > 0 => {
+                gpu.main.zero(&self.recurrent.insert(pools.recurrent.take(gpu)?).memory)
+            }
+            None => Ok(()),
+        }
     }
 
     pub fn recurrent(&self) -> Address {
