@@ -20,8 +20,7 @@ import pydantic
 from serving import server
 
 MOST_ROUNDS_OF_CALLS = 3
-HOMES = {"Ada": "Tromso"}
-CELSIUS = {"Tromso": -17}
+CELSIUS, KNOTS = {"Tromso": -17}, {"Tromso": 23}
 
 
 class CheckFailed(Exception):
@@ -62,37 +61,36 @@ async def check_a_turn_with_a_tool(client: openai.AsyncOpenAI) -> None:
 
 
 class Report(pydantic.BaseModel):  # type: ignore[misc, unused-ignore]
-    city: str
     celsius: int
+    knots: int
 
 
 async def check_a_typed_agent(client: openai.AsyncOpenAI) -> None:
     called: list[str] = []
 
-    def home(person: str) -> str:
-        """The city in which a person lives."""
-        print(f"home({person!r})", flush=True)
-        called.append("home")
-        return HOMES.get(person, "There is no such person.")
+    def wind(city: str) -> str:
+        """The wind's speed in a city now, in knots."""
+        print(f"wind({city!r})", flush=True)
+        called.append("wind")
+        return f"{KNOTS[city]} knots" if city in KNOTS else "There is no such city."
 
     def temperature(city: str) -> str:
         """The temperature in a city now, in degrees Celsius."""
         print(f"temperature({city!r})", flush=True)
         called.append("temperature")
-        return str(CELSIUS.get(city, "There is no such city."))
+        return f"{CELSIUS[city]} degrees Celsius" if city in CELSIUS else "There is no such city."
 
     agent = agents.Agent(
         name="Weather",
-        instructions="Call one tool at a time, and wait for its result. When you know both the city and the "
-        'temperature, answer as {"city": ..., "celsius": ...}.',
+        instructions='Use the tools. When you have their results, answer as {"celsius": ..., "knots": ...}.',
         model=agents.OpenAIChatCompletionsModel("any", client),
-        tools=[agents.function_tool(home), agents.function_tool(temperature)],
+        tools=[agents.function_tool(wind), agents.function_tool(temperature)],
         output_type=Report,
     )
-    result = await agents.Runner.run(agent, "Find the city in which Ada lives, and then the temperature there.")
+    result = await agents.Runner.run(agent, "How cold and how windy is Tromso now?")
     print(repr(result.final_output), flush=True)
-    require(set(called) == {"home", "temperature"}, f"the agent called {called}")
-    require(result.final_output == Report(city="Tromso", celsius=-17), "the report is wrong")
+    require(set(called) == {"wind", "temperature"}, f"the agent called {called}")
+    require(result.final_output == Report(celsius=-17, knots=23), "the report is wrong")
 
 
 async def main(binary: str, model: str, *flags: str) -> None:
