@@ -236,7 +236,9 @@ class Checks:
             weights, peak = whole["weight_bytes_loaded"] // 10**6, whole["decode"]["peak_bytes"] // 10**6
             caps = [peak - weights * tenths // 10 for tenths in (2, 6, 8)]
             flags: list[list[Argument]] = [[], *(["--offload-memory", cap] for cap in caps)]
-            problems = self.compare(model, 96, [], [([*it, "--batch", batch], "") for it in flags for batch in (1, 512)])
+            problems = self.compare(
+                model, 96, [], [([*it, "--batch", batch], "") for it in flags for batch in (1, 512)]
+            )
             self.note(not problems, f"{model.stem}: the CPU's hash, whole and within {caps} MB", "\n".join(problems))
 
     def bench(self, model: Path, label: str, *flags: Argument) -> None:

@@ -1,4 +1,4 @@
-"""Print the experts that each mixture of a model picks for some texts, as plugins/cuda/examples/replay_picks.rs reads them.
+"""Print the experts that a model picks for some texts, as plugins/cuda/examples/replay_picks.rs reads them.
 
     python3 tools/record_picks.py ibm-granite/granite-3.1-1b-a400m-instruct TEXT...
 
