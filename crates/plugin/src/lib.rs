@@ -1,6 +1,5 @@
-//! widelane's plugin interface in Rust, and what else the host and plugins share.
+//! widelane's plugin interface in Rust, for the host and for plugins.
 
 pub mod abi;
 pub mod boundary;
-pub mod popularity;
 pub mod sublayers;

@@ -4,7 +4,6 @@ mod float_loops;
 mod guarded;
 mod kv_blocks;
 mod matmul;
-mod matrices;
 mod matrix_unit;
 mod mixers;
 

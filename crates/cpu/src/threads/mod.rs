@@ -1,6 +1,5 @@
 //! How many threads to use, and the pool that holds them.
 
-pub mod nodes;
 pub mod pool;
 mod sync;
 

@@ -2,5 +2,3 @@
 
 pub mod deal;
 pub mod matrix;
-mod packing;
-pub mod store;

@@ -8,8 +8,7 @@ pub use exchange::Exchange;
 pub use fetching::Fetching;
 pub use policy::Rates;
 
-use widelane_plugin::popularity::Popularity;
-
+use self::policy::Popularity;
 use crate::compile::Library;
 use crate::driver::{Address, Gpu};
 use crate::memory::{Memory, footprint};
