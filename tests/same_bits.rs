@@ -99,6 +99,26 @@ fn weights_that_do_not_fit_in_memory_run_from_the_file() {
 }
 
 #[test]
+fn a_mixture_with_room_for_some_experts_has_the_same_bits() {
+    for name in ["qwen3moe", "gemma4-experts"] {
+        let path = fixture(&format!("oracle/{name}.gguf"));
+        let roomy = load(&path, |options| options.context = Some(300)).unwrap();
+        let need = widelane::report::MemoryNeed::of(roomy.file(), roomy.options()).unwrap();
+        let limit = Some(need.total() - 1);
+        let tight = load(&path, |options| (options.context, options.memory_limit) = (Some(300), limit)).unwrap();
+        // Runs of one token make some experts far more used than others, and then change which.
+        let tokens = Vec::from_iter(ids(6).into_iter().flat_map(|id| [id; 50]));
+        let expected = logit_bits(&roomy, &tokens);
+        for batch in [1, 30] {
+            let mut sequence = tight.sequence();
+            let found = Vec::from_iter(tokens.chunks(batch).flat_map(|part| feed(&tight, &mut sequence, part)));
+            assert!(found == expected, "{name} in batches of {batch}");
+        }
+        assert!(tight.dispatch_report().unwrap().tensors.iter().any(|row| row.reason.contains("most used")));
+    }
+}
+
+#[test]
 fn a_nan_reaches_no_earlier_token_and_does_not_outlive_a_truncation() {
     let file = spoilt::model_file();
     for kv_type in [KvType::F16, KvType::Q8] {

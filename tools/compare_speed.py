@@ -1,152 +1,154 @@
-"""Time widelane against any llama-bench programs, by alternating runs, and write a table and a chart.
+"""Time widelane against any llama-bench programs, by alternating runs, and write the manual's tables.
 
-    python3 tools/compare_speed.py MODEL.gguf... --results results.json --table table.md --chart chart.svg \\
+    python3 tools/compare_speed.py MODEL.gguf... --results rounds.jsonl --write README.md docs/benchmarks.md \\
         --peer llama.cpp PATH/llama-bench "--repack 0" "--repack 1" \\
         --peer ik_llama.cpp PATH/llama-bench "" "-rtr 1 -thp 1"
 
 Each round runs widelane and then each of each peer's settings once. Every run reads a prompt and then decodes, since
 a process that has only just started decodes more slowly. After --drop-after rounds, a setting is dropped if it was more
-than 15% behind the same peer's best in both phases. A figure is a median over the rounds; a ratio is the median of each
-round's ratio to the best setting of the best peer. Results are added to --results, and the table and the chart (which
-needs matplotlib) are of all that it holds.
+than 15% behind the same peer's best in both phases. A round is added to --results as it ends, and the same command
+goes on from there.
+
+--tight MODEL ROOM LIMIT adds two cases of a model that does not fit, in which each peer takes only its first setting.
+In one widelane has `--memory ROOM`, and the file stays in the page cache. In the other every program starts with the
+file out of the page cache, in a cgroup of LIMIT MB. That takes --cgroup, an empty memory cgroup that you may write.
 """
 
 import argparse
-import importlib
+import hashlib
 import json
-import operator
+import os
 import shlex
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-PHASES = ("prefill", "decode")
-Record = dict[str, Any]
-Rates = dict[str, float]
-Setting = tuple[str, str, str]  # A peer's name, its program and its flags.
-Runs = dict[Setting, list[Rates]]
+from speed_tables import PHASES, Rates, Round, tables, write_tables
 
 
-def output_of(command: list[str]) -> Any:
+@dataclass
+class Case:
+    label: str
+    model: Path
+    room_mb: int | None = None
+    limit_mb: int | None = None
+
+
+def output_of(command: list[str]) -> str:
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
-        sys.exit(f"{shlex.join(command)} failed:\n{result.stderr[-2000:]}")
-    return json.loads(result.stdout)
+        sys.exit(f"{shlex.join(command)} failed with status {result.returncode}:\n{result.stderr[-2000:]}")
+    return result.stdout
 
 
-def common_flags(args: argparse.Namespace, model: Path) -> list[str]:
+def confine(cgroup: Path, limit_mb: int, model: Path) -> list[str]:
+    """Sets the limit, and returns the words that start a command under it."""
+    limits = [path for name in ("memory.max", "memory.limit_in_bytes") if (path := cgroup / name).exists()]
+    if not limits:
+        sys.exit(f"{cgroup} is not a memory cgroup")
+    limits[0].write_text(str(limit_mb * 10**6))
+    # Pages that are cached already would be charged to whoever first read them.
+    with model.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(cgroup / "cgroup.procs")]
+
+
+def run(args: argparse.Namespace, case: Case, command: list[str]) -> Any:
     sizes = ["-p", str(args.prompt), "-n", str(args.decode), *(["-d", str(args.depth)] if args.depth else [])]
-    return ["-m", str(model), "-t", str(args.threads), "-r", "1", *sizes]
+    start = confine(args.cgroup, case.limit_mb, case.model) if case.limit_mb else []
+    return json.loads(output_of([*start, *command, "-m", str(case.model), "-t", str(args.threads), "-r", "1", *sizes]))
 
 
-def run_widelane(args: argparse.Namespace, model: Path) -> Rates:
-    result = output_of([args.widelane, "bench", "--json", "--offload", "none", *common_flags(args, model)])
-    share = result["decode_gb_s"] / result["read_gb_s"]
-    return {"prefill": result["prefill_tok_s"], "decode": result["decode_tok_s"], "bandwidth_share": share}
+def contenders(settings: list[str], rounds: list[dict[str, Rates]]) -> list[str]:
+    """Those of one peer's settings that came near its best in these rounds."""
+
+    def best(phase: str, among: list[str]) -> float:
+        return max(runs[setting][phase] for runs in rounds for setting in among)
+
+    return [it for it in settings if any(best(phase, [it]) >= 0.85 * best(phase, settings) for phase in PHASES)]
 
 
-def run_peer(args: argparse.Namespace, model: Path, program: str, setting: str) -> tuple[Rates, str]:
-    """Its rates and its commit."""
-    rows = output_of([program, "-o", "json", *common_flags(args, model), *shlex.split(setting)])
-    return {phase: row["avg_ts"] for phase, row in zip(PHASES, rows, strict=True)}, rows[0]["build_commit"]
+def measure(args: argparse.Namespace, case: Case, earlier: list[Round], conditions: dict[str, str]) -> Round:
+    room = ["--memory", str(case.room_mb)] if case.room_mb else []
+    own = run(args, case, [args.widelane, "bench", "--json", "--offload", "none", *room])
+    is_tight = bool(case.room_mb or case.limit_mb)
+    result: Round = {
+        "case": case.label,
+        "conditions": conditions,
+        "widelane": {phase: own[f"{phase}_tok_s"] for phase in PHASES},
+        "bandwidth_share": None if is_tight else own["decode_gb_s"] / own["read_gb_s"],
+        "peers": {},
+        "commits": {},
+    }
+    for name, program, *settings in args.peer:
+        settings = (settings or [""])[: 1 if is_tight else None]
+        if len(earlier) >= args.drop_after:
+            settings = contenders(settings, [it["peers"][name] for it in earlier[: args.drop_after]])
+        for setting in settings:
+            rows = run(args, case, [program, "-o", "json", *shlex.split(setting)])
+            rates = {phase: row["avg_ts"] for phase, row in zip(PHASES, rows, strict=True)}
+            result["peers"].setdefault(name, {})[setting] = rates
+            result["commits"][name] = rows[0]["build_commit"]
+    return result
 
 
-def contenders(runs: Runs) -> Runs:
-    def best(phase: str, among: list[Setting]) -> float:
-        return max(rates[phase] for setting in among for rates in runs[setting])
-
-    def is_close(setting: Setting) -> bool:
-        same_peer = [other for other in runs if other[0] == setting[0]]
-        return any(best(phase, [setting]) >= 0.85 * best(phase, same_peer) for phase in PHASES)
-
-    return {setting: rounds for setting, rounds in runs.items() if is_close(setting)}
-
-
-def measure(args: argparse.Namespace, model: Path) -> Record:
-    runs: Runs = {(name, program, flags): [] for name, program, *rest in args.peer for flags in rest or [""]}
-    ours, commits = [], {}
-    for index in range(args.rounds):
-        ours.append(run_widelane(args, model))
-        print(model.name, ours[-1], file=sys.stderr)
-        for (name, program, flags), rounds in runs.items():
-            rates, commits[name] = run_peer(args, model, program, flags)
-            rounds.append(rates)
-            print(f"  {name} {flags}: {rates}", file=sys.stderr)
-        if index + 1 == args.drop_after:
-            runs = contenders(runs)
-
-    record: Record = {"model": model.stem, "depth": args.depth, "rounds": args.rounds, "commits": commits}
-    record["bandwidth_share"] = median(rates["bandwidth_share"] for rates in ours)
-    for phase in PHASES:
-        own = [rates[phase] for rates in ours]
-        theirs = {name: [[rates[phase] for rates in runs[key]] for key in runs if key[0] == name] for name in commits}
-        ratios = {name: min(median(map(operator.truediv, own, rates)) for rates in theirs[name]) for name in commits}
-        peers = {name: max(map(median, theirs[name])) for name in commits}
-        record[phase] = {"widelane": median(own), "peers": peers, "ratios": ratios, "ratio": min(ratios.values())}
-    return record
+def conditions_of(args: argparse.Namespace) -> dict[str, str]:
+    """What all the rounds of one table must share."""
+    depth = f" at a depth of {args.depth}" if args.depth else ""
+    return {
+        "cpu": json.loads(output_of([args.widelane, "dispatch-report", "--json"]))["host"]["cpu"],
+        "work": f"{args.threads} threads, a prompt of {args.prompt} tokens and {args.decode} decoded{depth}",
+        "binary": hashlib.sha256(Path(args.widelane).read_bytes()).hexdigest(),
+    }
 
 
-def label(record: Record) -> str:
-    return f"{record['model']}" + (f", depth {record['depth']}" if record["depth"] else "")
-
-
-def table(records: list[Record]) -> str:
-    commits = {name: commit for record in records for name, commit in record["commits"].items()}
-    rows = [
-        ["Model", "Phase", "widelane", *commits, "Ratio to the best"],
-        ["---", "---", *["---:"] * (len(commits) + 2)],
-    ]
-    for phase in PHASES:
-        for record in records:
-            figures = record[phase]
-            peers = [f"{figures['peers'][name]:.1f}" if name in figures["peers"] else "" for name in commits]
-            rows.append([label(record), phase, f"{figures['widelane']:.1f}", *peers, f"{figures['ratio']:.2f}"])
-    builds = ", ".join(f"{name} {commit}" for name, commit in commits.items())
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows) + f"\n{records[-1]['host']}; {builds}.\n"
-
-
-def chart(records: list[Record], path: Path) -> None:
-    pyplot = importlib.import_module("matplotlib.pyplot")
-    pyplot.rcParams["svg.fonttype"] = "none"
-    figure, panels = pyplot.subplots(1, 2, sharey=True, figsize=(9, 1.2 + 0.35 * len(records)), layout="constrained")
-    for panel, phase in zip(panels, PHASES, strict=True):
-        bars = panel.barh([label(record) for record in records], [record[phase]["ratio"] for record in records])
-        panel.bar_label(bars, fmt="%.2f", padding=3)
-        panel.axvline(1, color="black", linewidth=1)
-        panel.set(title=f"{phase}, times the best peer", xmargin=0.15)
-    panels[0].invert_yaxis()
-    figure.supxlabel(records[-1]["host"], fontsize=8)
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", type=Path)
+    parser.add_argument("--peer", nargs="+", action="append", required=True, metavar="NAME PROGRAM SETTING")
+    parser.add_argument("--widelane", default="target/release/widelane")
+    for name, default in dict(prompt=512, decode=32, depth=0, threads=2, rounds=7, drop_after=2).items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
+    parser.add_argument("--tight", nargs=3, metavar=("MODEL", "ROOM", "LIMIT"))
+    parser.add_argument("--cgroup", type=Path)
+    parser.add_argument("--results", type=Path, required=True)
+    parser.add_argument("--write", nargs="+", type=Path, default=[], help="pages whose marked tables are replaced")
+    args = parser.parse_args()
+    if args.tight and not args.cgroup:
+        parser.error("--tight needs --cgroup")
+    if not args.models and not args.tight:
+        parser.error("name at least one model")
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("models", nargs="*", type=Path)
-    parser.add_argument("--peer", nargs="+", action="append", default=[], metavar="NAME PROGRAM SETTING")
-    parser.add_argument("--widelane", default="target/release/widelane")
-    for name, default in dict(prompt=512, decode=128, depth=0, threads=2, rounds=5, drop_after=2).items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
-    for name in ("results", "table", "chart"):
-        parser.add_argument(f"--{name}", type=Path)
-    args = parser.parse_args()
-    if args.models and not args.peer:
-        parser.error("name at least one --peer")
+    args = parse_arguments()
+    cases = [Case(model.stem, model) for model in args.models]
+    if args.tight:
+        model, room, limit = Path(args.tight[0]), int(args.tight[1]), int(args.tight[2])
+        cases.append(Case(f"{model.stem}, `--memory {room}`", model, room_mb=room))
+        cases.append(Case(f"{model.stem}, limited to {limit} MB", model, limit_mb=limit))
 
-    records: list[Record] = json.loads(args.results.read_text()) if args.results and args.results.exists() else []
-    for model in args.models:
-        cpu = output_of([args.widelane, "dispatch-report", "--json"])["host"]["cpu"]
-        commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], capture_output=True, text=True).stdout.strip()
-        record = measure(args, model) | {"host": f"{cpu}, {args.threads} threads; widelane {commit}"}
-        records = [old for old in records if label(old) != label(record)] + [record]
-        if args.results:
-            args.results.write_text(json.dumps(records, indent=1))
-    print(table(records))
-    if args.table:
-        args.table.write_text(table(records))
-    if args.chart:
-        chart(records, args.chart)
+    conditions = conditions_of(args)
+    args.results.touch()
+    rounds: list[Round] = [json.loads(line) for line in args.results.read_text().splitlines()]
+    if any(it["conditions"] != conditions for it in rounds):
+        sys.exit(f"{args.results} has rounds of another binary, CPU or amount of work; name a new file")
+    commit = output_of(["git", "rev-parse", "--short", "HEAD"]).strip()
+    for case in cases:
+        while len(earlier := [it for it in rounds if it["case"] == case.label]) < args.rounds:
+            rounds.append(measure(args, case, earlier, conditions))
+            rounds[-1]["commits"]["widelane"] = commit
+            with args.results.open("a") as results:
+                print(json.dumps(rounds[-1]), file=results)
+            print(case.label, rounds[-1]["widelane"], rounds[-1]["peers"], file=sys.stderr)
+
+    written = tables(rounds)
+    print(written["rates"])
+    for page in args.write:
+        write_tables(page, written)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ mod loader;
 mod memory;
 mod network;
 mod options;
+mod packing;
 mod pass;
 mod placement;
 pub mod report;
@@ -35,7 +36,7 @@ use self::network::Network;
 use self::pass::{Memory, Part};
 use self::placement::Placement;
 use self::state::{Blanks, Rewind, State};
-use crate::cpu::{Choice, Cpu, Dispatch, Limits, Matrix, PagePool, Phase, Profile, Threads, pack_matrices};
+use crate::cpu::{Choice, Cpu, Dispatch, Limits, PagePool, Phase, Profile, Threads};
 use crate::gguf::Gguf;
 use crate::text::{ChatTemplate, Tokenizer};
 use crate::{Error, Result};
@@ -89,7 +90,7 @@ impl Model {
             tracing::debug!("{name}: {prefill}, {decode}");
         }
         let on_host = network.matrices_by_owner_mut().filter(|&(owner, _)| !placement.is_on_device(owner));
-        pack_within(&mut cpu, on_host.map(|(_, matrix)| matrix).collect(), budget.for_weights)?;
+        packing::pack_within(&mut cpu, on_host.map(|(_, matrix)| matrix).collect(), budget.for_weights)?;
 
         let pages = Arc::default();
         let runner = Runner { cpu, dispatch, memory: Memory::new(network.width), parts: Vec::new() };
@@ -220,34 +221,4 @@ impl Model {
         let result = work();
         (result, self.runner().cpu.replace_profile(None).unwrap_or_default())
     }
-}
-
-/// Packs as many matrices as `bytes` allow. Experts come last, since each of them is read by only some tokens.
-fn pack_within(cpu: &mut Cpu, mut matrices: Vec<&mut Matrix>, mut bytes: u64) -> Result<()> {
-    // Those that a device reads, or was timed against, are packed already.
-    bytes = bytes.saturating_sub(matrices.iter().filter(|it| it.is_packed()).map(|it| it.packed_bytes() as u64).sum());
-    matrices.retain(|matrix| !matrix.is_packed());
-    if matrices.is_empty() {
-        return Ok(());
-    }
-    let total: u64 = matrices.iter().map(|matrix| matrix.packed_bytes() as u64).sum();
-    if total > bytes {
-        matrices.sort_by_key(|matrix| matrix.experts());
-        matrices.retain(|matrix| bytes.checked_sub(matrix.packed_bytes() as u64).map(|left| bytes = left).is_some());
-    }
-    let bar = indicatif::ProgressBar::hidden();
-    let started = std::time::Instant::now();
-    bar.set_length(matrices.iter().map(|matrix| matrix.packed_bytes() as u64).sum());
-    bar.set_style(
-        indicatif::ProgressStyle::with_template("loading {wide_bar} {bytes}/{total_bytes}").expect("a valid template"),
-    );
-    let packed = pack_matrices(cpu, &mut matrices, |bytes| {
-        // A load from a warm page cache is over before a bar would help.
-        if bar.is_hidden() && started.elapsed().as_secs() >= 1 {
-            bar.set_draw_target(indicatif::ProgressDrawTarget::stderr());
-        }
-        bar.inc(bytes as u64);
-    });
-    bar.finish_and_clear();
-    packed
 }

@@ -183,7 +183,11 @@ impl DispatchReport {
             ..self.matrix_row(tensor.ty(), if device_ran { own_phase } else { phase }, ran, choice)
         };
         if !matrix.is_packed() {
-            add_note(&mut row.reason, "slow: read from the file at each use, for lack of memory");
+            let which = match matrix.packed_experts() {
+                0 => String::new(),
+                packed => format!("all but the {packed} most used of {} experts are ", matrix.experts()),
+            };
+            add_note(&mut row.reason, &format!("slow: {which}read from the file at each use, for lack of memory"));
             self.fault("some weights are repacked from the file at each use, for lack of memory".to_owned());
         }
         add_note(&mut row.reason, why_here);

@@ -64,6 +64,15 @@ impl Routing {
         }
     }
 
+    pub fn used(&self) -> usize {
+        self.used
+    }
+
+    /// Each token's picks in turn.
+    pub fn picks(&self) -> impl Iterator<Item = u32> {
+        self.picks.iter().step_by(2).map(|&expert| expert as u32)
+    }
+
     /// Each expert, and how many slots it has.
     pub fn slots_by_expert(&self) -> impl Iterator<Item = (usize, usize)> {
         self.slots_of_expert.iter().copied().enumerate()

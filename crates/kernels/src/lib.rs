@@ -31,7 +31,7 @@ pub use group::Group;
 pub use job::{MatmulFn, PanelJob, PanelRow, Phase, Signature};
 pub use loops::ahead::{Prefetching, STREAMS, prefetch};
 pub use loops::elementwise::{Activation, GroupPart, Pairing};
-pub use loops::matrix_unit::{MatrixUnit, SHAPES as MATRIX_UNIT_SHAPES};
+pub use loops::matrix_unit::MatrixUnit;
 pub use loops::staged_tile::Staging;
 pub use loops::{attention, delta};
 pub use sets::scalar::{exp, matrix_unit_gemm, sigmoid, softplus};

@@ -1,5 +1,6 @@
-//! widelane's plugin interface in Rust, for the host and for plugins.
+//! widelane's plugin interface in Rust, and what else the host and plugins share.
 
 pub mod abi;
 pub mod boundary;
+pub mod popularity;
 pub mod sublayers;

@@ -4,15 +4,13 @@
 //!
 //! Each line of input is one mixture: its number of experts, how many a token uses, and then each token's picks.
 
-#[allow(dead_code, reason = "only the cache is replayed")]
-#[path = "../src/experts/policy.rs"]
-mod policy;
-
 use std::error::Error;
+
+use widelane_plugin::popularity::Popularity;
 
 /// The hits in a cache that starts with the first `size` experts, and is never too busy to take a newcomer.
 fn hits(experts: usize, used: usize, picks: &[u32], size: usize) -> usize {
-    let (mut popularity, mut hits) = (policy::Popularity::new(experts), 0);
+    let (mut popularity, mut hits) = (Popularity::new(experts), 0);
     let mut held = Vec::from_iter((0..experts).map(|expert| expert < size));
     for token in picks.chunks_exact(used) {
         hits += token.iter().filter(|&&expert| held[expert as usize]).count();

@@ -1,6 +1,7 @@
 //! A mixture of experts, with an optional FFN that every token takes beside them.
 
 use std::ptr;
+use std::sync::{Mutex, PoisonError};
 
 use super::ffn::{Ffn, FfnSpec};
 use super::{Body, Output, Routed, Site};
@@ -9,6 +10,7 @@ use crate::cpu::{Activation, Cpu, Forms, Matrix, Write, sigmoid};
 use crate::model::keys::Keys;
 use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::{Loader, Norm, copy_row};
+use crate::model::packing::ExpertCache;
 use crate::model::pass::{Memory, Pass};
 use crate::model::routing::RoutedWork;
 use crate::offload::sublayers;
@@ -51,6 +53,7 @@ impl ExpertsSpec {
             used,
             router: loader.matrix("ffn_gate_inp", &[width, count])?,
             routed: routed.load(loader, count)?,
+            cache: Mutex::new(ExpertCache::new(count)),
             scales: loader.optional_values("ffn_down_exps.scale", count)?,
             shared: shared.map(|shared| shared.load(loader, 1)).transpose()?,
             shared_gate: shared_gate.map(|name| loader.matrix(name, &[width, 1])).transpose()?,
@@ -77,6 +80,8 @@ pub struct Experts {
     used: usize,
     router: Matrix,
     routed: Ffn,
+    /// For when there is no room to pack all of `routed`.
+    cache: Mutex<ExpertCache>,
     /// A factor on each expert's output.
     scales: Option<Vec<f32>>,
     shared: Option<Ffn>,
@@ -163,7 +168,7 @@ impl Body for Experts {
     }
 
     fn lend<'a>(&'a self, lending: &mut Lending<'a>) -> Result<LentBody, Declined> {
-        let Self { used, router, routed, scales, shared, shared_gate, branch_norms } = self;
+        let Self { used, router, routed, cache: _, scales, shared, shared_gate, branch_norms } = self;
         let [router_norm, routed_input_norm, routed_output_norm, shared_output_norm] = match branch_norms {
             Some(BranchNorms { router, routed_input, routed_output, shared_output }) => {
                 [router, routed_input, routed_output, shared_output].map(|norm| lending.norm(Some(norm)))
@@ -210,6 +215,12 @@ impl Routed for Experts {
     fn run(&self, work: &mut RoutedWork<'_>, residual: &[f32], norm: Option<&Norm>) {
         let RoutedWork { cpu, input, hidden, routing } = work;
         let (floats, norm) = (cpu.floats(), self.branch_norms.as_ref().map(|norms| &norms.routed_input).or(norm));
+        if !self.routed.down.is_packed() {
+            cpu.enter("experts_fetch");
+            let [gate, up] = self.routed.inputs();
+            let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+            cache.prepare(cpu, routing, [gate, up, &self.routed.down]);
+        }
         cpu.enter("experts_gate_up");
         input.reset_by_expert(self.router.depth(), routing.slots_by_expert(), self.routed.input_forms());
         cpu.fill(input, |slot, out| copy_row(floats, residual, routing.token_of(slot), norm, out));

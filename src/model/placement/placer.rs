@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::plan::{Plan, Planner};
 use super::trip::HostExperts;
 use super::{Placement, described, summary, timing};
-use crate::cpu::{Cpu, Matrix, pack_matrices};
+use crate::cpu::{Cpu, Matrix};
 use crate::model::memory::{self, Budget};
 use crate::model::network::{Network, Owner};
 use crate::model::options::LoadOptions;
@@ -185,7 +185,7 @@ impl Placer<'_> {
                     }
                 }
                 for matrices in [&mut passing, &mut kept].into_iter().filter(|matrices| !matrices.is_empty()) {
-                    pack_matrices(self.cpu, matrices, |_| ())?;
+                    self.cpu.pack_for_device(matrices)?;
                 }
                 let (kept, passing) = (kept.first().and_then(|matrix| matrix.packed().cloned()), passing.len());
 
@@ -199,7 +199,7 @@ impl Placer<'_> {
 
     fn load_head(&mut self, device: &mut Device, placement: &mut Placement, by_timing: bool) -> Result<(), Setback> {
         if by_timing || device.takes_sublayers() {
-            pack_matrices(self.cpu, &mut [&mut self.network.head.matrix], |_| ())?;
+            self.cpu.pack_for_device(&mut [&mut self.network.head.matrix])?;
         }
         device.load_head(&described::head(self.network))?;
         release_from_file(&self.network.head.matrix);

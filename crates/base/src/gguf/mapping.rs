@@ -42,6 +42,10 @@ impl Mapping {
         }
     }
 
+    pub fn request(&self, range: Range<usize>) {
+        os::request_pages(&self.map, range);
+    }
+
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         os::read_exact_at(&self.file, offset as u64, out).map_err(Error::io("read", &self.path))
     }

@@ -78,8 +78,18 @@ impl Tensor {
     /// Asks the system to drop the pages of `range`, a part of [`bytes`](Self::bytes), from the resident set.
     /// The bytes stay readable.
     pub fn release(&self, range: Range<usize>) {
-        let in_file = |offset: usize| self.range.start + offset.min(self.range.len());
-        self.mapping.release(in_file(range.start)..in_file(range.end));
+        self.mapping.release(self.in_file(range));
+    }
+
+    /// Asks the system to start reading the pages of `range`, a part of [`bytes`](Self::bytes).
+    #[doc(hidden)]
+    pub fn request(&self, range: Range<usize>) {
+        self.mapping.request(self.in_file(range));
+    }
+
+    fn in_file(&self, range: Range<usize>) -> Range<usize> {
+        let place = |offset: usize| self.range.start + offset.min(self.range.len());
+        place(range.start)..place(range.end)
     }
 
     /// Copies the data at `offset` into `out` with a system call, so that no page joins the resident set.

@@ -2,7 +2,7 @@
 
 use memmap2::{Advice, MmapRaw};
 
-use super::LogicalCpu;
+use super::{CpuSet, LogicalCpu};
 
 /// Asks for huge pages, which spare the TLB when weights are streamed. Only speed depends on the answer.
 pub fn prefer_huge_pages(map: &MmapRaw) {
@@ -24,19 +24,53 @@ fn leading_number(text: &str) -> Option<u64> {
     text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 
+/// The numbers in a list such as `0-3,8`.
+fn listed(list: &str) -> impl Iterator<Item = usize> {
+    let range = |text: &str| Some(leading_number(text)? as usize..=leading_number(text.rsplit('-').next()?)? as usize);
+    list.trim().split(',').filter_map(range).flatten()
+}
+
+fn allowed(read: impl Fn(&str) -> Option<String>) -> CpuSet {
+    listed(field(&read("/proc/self/status").unwrap_or_default(), "Cpus_allowed_list:").unwrap_or_default()).collect()
+}
+
 pub fn allowed_cpus() -> Vec<LogicalCpu> {
-    let status = kernel_file("/proc/self/status").unwrap_or_default();
-    let ranges = field(&status, "Cpus_allowed_list:").unwrap_or_default().split(',');
-    let number =
-        |cpu: u64, name: &str| leading_number(&kernel_file(&format!("/sys/devices/system/cpu/cpu{cpu}/{name}"))?);
-    ranges
-        .filter_map(|range| Some(leading_number(range)?..=leading_number(range.rsplit('-').next()?)?))
-        .flatten()
+    let number = |cpu: usize, name: &str| {
+        Some(leading_number(&kernel_file(&format!("/sys/devices/system/cpu/cpu{cpu}/{name}"))?)? as usize)
+    };
+    allowed(kernel_file)
+        .into_iter()
         .map(|cpu| LogicalCpu {
-            core: number(cpu, "topology/thread_siblings_list").unwrap_or(cpu) as usize,
-            capacity: number(cpu, "cpu_capacity").unwrap_or(1024) as usize,
+            core: number(cpu, "topology/thread_siblings_list").unwrap_or(cpu),
+            capacity: number(cpu, "cpu_capacity").unwrap_or(1024),
         })
         .collect()
+}
+
+/// The allowed CPUs of each NUMA node that has any.
+pub fn numa_nodes() -> Vec<CpuSet> {
+    numa_nodes_from(kernel_file)
+}
+
+fn numa_nodes_from(read: impl Fn(&str) -> Option<String>) -> Vec<CpuSet> {
+    let allowed = allowed(&read);
+    let list = |name: &str| read(&format!("/sys/devices/system/node/{name}")).unwrap_or_default();
+    listed(&list("online"))
+        .map(|node| listed(&list(&format!("node{node}/cpulist"))).filter(|cpu| allowed.contains(cpu)).collect())
+        .filter(|cpus: &CpuSet| !cpus.is_empty())
+        .collect()
+}
+
+/// Keeps the calling thread on `cpus`.
+pub fn pin_thread(cpus: &[usize]) -> std::io::Result<()> {
+    const WORD: usize = libc::c_ulong::BITS as usize;
+    let mut mask: Vec<libc::c_ulong> = vec![0; cpus.iter().max().map_or(0, |last| last / WORD) + 1];
+    cpus.iter().for_each(|cpu| mask[cpu / WORD] |= 1 << (cpu % WORD));
+    // SAFETY: the call only reads the mask, and is told its size.
+    match unsafe { libc::sched_setaffinity(0, size_of_val(&*mask), mask.as_ptr().cast()) } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    }
 }
 
 /// Arm's main ID register, which names the core's maker and model.
@@ -79,6 +113,34 @@ fn free_memory_from(read: impl Fn(&str) -> Option<String>) -> Option<u64> {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn nodes_have_only_their_allowed_cpus() {
+        let nodes = |allowed: &str| {
+            super::numa_nodes_from(|path| {
+                Some(match path.trim_start_matches("/sys/devices/system/node/") {
+                    "/proc/self/status" => format!("Cpus_allowed:\tff\nCpus_allowed_list:\t{allowed}\n"),
+                    "online" => "0-1,3\n".to_owned(),
+                    "node0/cpulist" => "0-1,4-5\n".to_owned(),
+                    // A node may be memory alone.
+                    "node1/cpulist" => "\n".to_owned(),
+                    "node3/cpulist" => "2-3,6-7\n".to_owned(),
+                    _ => return None,
+                })
+            })
+        };
+        assert_eq!(nodes("0-7"), [[0, 1, 4, 5], [2, 3, 6, 7]]);
+        assert_eq!(nodes("3,6"), [[3, 6]]);
+        assert!(super::numa_nodes_from(|_| None).is_empty());
+    }
+
+    #[test]
+    fn a_pinned_thread_is_allowed_only_its_cpus() {
+        let own = || super::allowed(|_| super::kernel_file("/proc/thread-self/status"));
+        let last = *own().last().unwrap();
+        let pinned = std::thread::spawn(move || super::pin_thread(&[last]).map(|()| own()));
+        assert_eq!(pinned.join().unwrap().unwrap(), [last]);
+    }
+
     #[test]
     fn the_tightest_cgroup_limit_counts() {
         let free = |parent_limit: &'static str| {

@@ -24,6 +24,9 @@ pub struct LogicalCpu {
     pub capacity: usize,
 }
 
+/// The numbers of some logical CPUs.
+pub type CpuSet = Vec<usize>;
+
 /// An environment variable that is set and not empty.
 pub fn env_var(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
@@ -60,6 +63,19 @@ pub unsafe fn release_pages(map: &Mmap, range: Range<usize>) {
     #[cfg(unix)]
     // SAFETY: the caller's promise. A refusal only leaves the pages resident.
     let _ = unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
+    #[cfg(not(unix))]
+    let _ = (map, range);
+}
+
+/// Asks for pages to be read from the file, without waiting for them. Only speed depends on the answer, and only Unix is asked.
+pub fn request_pages(map: &Mmap, range: Range<usize>) {
+    // Linux cuts a request down to what the disk reads at once, which can be as little as this.
+    #[cfg(unix)]
+    const STEP: usize = 128 << 10;
+    #[cfg(unix)]
+    for start in range.clone().step_by(STEP) {
+        let _ = map.advise_range(memmap2::Advice::WillNeed, start, STEP.min(range.end - start));
+    }
     #[cfg(not(unix))]
     let _ = (map, range);
 }

@@ -3,7 +3,7 @@
 use memmap2::MmapRaw;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use super::LogicalCpu;
+use super::{CpuSet, LogicalCpu};
 
 /// macOS has no such request, and Windows grants one only with a privilege that users lack.
 pub fn prefer_huge_pages(_: &MmapRaw) {}
@@ -15,6 +15,15 @@ pub fn allowed_cpus() -> Vec<LogicalCpu> {
         return cores;
     }
     (0..System::physical_core_count().unwrap_or(0)).map(|core| LogicalCpu { core, capacity: 1024 }).collect()
+}
+
+/// Only Linux is asked for its nodes.
+pub fn numa_nodes() -> Vec<CpuSet> {
+    Vec::new()
+}
+
+pub fn pin_thread(_: &[usize]) -> std::io::Result<()> {
+    Err(std::io::ErrorKind::Unsupported.into())
 }
 
 #[cfg(not(target_arch = "x86_64"))]

@@ -33,7 +33,7 @@ impl Plain {
 
 /// In each loop the caller writes every item's memory, the item changes it once, and the caller reads it back.
 fn hand_over(threads: usize, loops: usize) {
-    let mut pool = Pool::<()>::new(threads, || ()).expect("loom starts threads");
+    let mut pool = Pool::<()>::new(threads, || (), 1, |_| ()).expect("loom starts threads");
     let values: Vec<Plain> = (0..threads).map(|_| Plain(UnsafeCell::new(0))).collect();
     for step in 1..=loops {
         let before: Vec<usize> = values.iter().map(|value| value.add(100)).collect();

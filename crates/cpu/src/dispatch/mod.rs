@@ -26,9 +26,9 @@ const PREFILL_TIE: f64 = 0.95;
 /// A matvec is timed in cache but will wait for memory, and the prefetches that slow it in one speed it in the other.
 const DECODE_TIE: f64 = 0.6;
 /// Enough tokens for every GEMM to stage its weights, and to have a partial tile after its full ones.
-const STAGED_TOKENS: usize = 19;
+const STAGED_TOKENS: usize = 59;
 /// A whole number of every GEMM's tiles, which have 2, 3, 4, 6, 8 or 16 tokens.
-const TIMED_TOKENS: usize = 48;
+const TIMED_TOKENS: usize = 96;
 /// Kernels to treat as absent, such as `Q4_K:prefill:avx2,Q6_K:decode:avx2`. It shows what the report would catch.
 const WITHOUT_VARIABLE: &str = "WIDELANE_WITHOUT_KERNELS";
 

@@ -10,6 +10,7 @@ use crate::drivers::floats::Floats;
 use crate::measure::profile::Profile;
 use crate::memory::activations::{Activations, SEGMENT_TOKENS};
 use crate::memory::buffer::{Buffer, SharedPtr};
+use crate::threads::nodes::Nodes;
 use crate::threads::pool::Pool;
 use crate::threads::{STREAMED_TOKENS, Threads};
 use widelane_base::{Error, Result};
@@ -70,10 +71,15 @@ pub struct Cpu {
 
 impl Cpu {
     pub fn new(threads: Threads, floats: Floats) -> Result<Self> {
+        Self::on_nodes(threads, floats, Nodes::detect(threads.prefill.min(threads.decode)))
+    }
+
+    pub(crate) fn on_nodes(threads: Threads, floats: Floats, nodes: Nodes) -> Result<Self> {
         let count = threads.prefill.max(threads.decode);
         let cannot_start = |source| Error::Io { context: format!("cannot start {count} threads"), source };
         Ok(Self {
-            pool: Pool::new(count, set_up_thread).map_err(cannot_start)?,
+            pool: Pool::new(count, set_up_thread, nodes.count(), move |node| nodes.enter(node))
+                .map_err(cannot_start)?,
             floats,
             attention: AttentionPlan::default(),
             delta_runs: Vec::new(),

@@ -1,8 +1,9 @@
 //! Matrix products in parallel. An item is a few panels by one segment of tokens; the depth is never split.
 
-use crate::drivers::cpu::Cpu;
-use crate::memory::activations::{Activations, Forms};
+use crate::drivers::cpu::{Cpu, Scratch};
+use crate::memory::activations::{Activations, Forms, Segment};
 use crate::memory::buffer::{Buffer, SharedPtr};
+use crate::weights::deal::Panels;
 use crate::weights::matrix::Matrix;
 use widelane_kernels::layout::PANEL_ROWS;
 use widelane_kernels::{Activation, prefetch};
@@ -39,36 +40,26 @@ impl Cpu {
             self.count_product(input, matrix);
             Some((matrix, SharedPtr::new(out.as_mut_ptr())))
         });
-        let share = self.share(input, products.iter().flatten().map(|(matrix, _)| matrix.panels()).sum());
-        let products = products.map(|product| product.map(|(matrix, out)| (matrix, out, matrix.deal(input, share))));
-        let items: usize = products.iter().flatten().map(|(.., deal)| deal.items()).sum();
-        self.pool.run(input.segments().len() * items, &|item, scratch| {
-            let (segment, mut item) = (input.segments()[item / items], item % items);
-            for &(matrix, out, deal) in products.iter().flatten() {
-                if item >= deal.items() {
-                    item -= deal.items();
-                    continue;
-                }
-                let panels = deal.panels(item);
-                matrix.multiply(input, segment, panels, scratch, 0);
-                for (panel, tile) in panels.iter().zip(scratch.tiles[0].chunks_exact(segment.tokens)) {
-                    let rows = PANEL_ROWS.min(matrix.rows() - panel * PANEL_ROWS);
-                    let start = |token| (segment.first + token) * matrix.rows() + panel * PANEL_ROWS;
-                    for (token, sums) in tile.iter().enumerate() {
-                        // The rows are too far apart for the hardware to foresee.
-                        if token + 6 < tile.len() {
-                            prefetch(out.at(start(token + 6)).cast());
-                            prefetch(out.at(start(token + 6) + PANEL_ROWS / 2).cast());
-                        }
-                        // SAFETY: within the buffer by the assertion above; only this item has these rows of this token.
-                        let out = unsafe { out.slice(start(token), rows) };
-                        match write {
-                            Write::Replace => out.copy_from_slice(&sums[..rows]),
-                            Write::Add => out.iter_mut().zip(sums).for_each(|(out, sum)| *out += sum),
-                        }
+        let matrices = products.map(|product| product.map(|(matrix, _)| matrix));
+        self.for_panels(input, matrices, |index, segment, panels, scratch| {
+            let (matrix, out) = products[index].expect("only matrices that are there are dealt");
+            matrix.multiply(input, segment, panels, scratch, 0);
+            for (panel, tile) in panels.iter().zip(scratch.tiles[0].chunks_exact(segment.tokens)) {
+                let rows = PANEL_ROWS.min(matrix.rows() - panel * PANEL_ROWS);
+                let start = |token| (segment.first + token) * matrix.rows() + panel * PANEL_ROWS;
+                for (token, sums) in tile.iter().enumerate() {
+                    // The rows are too far apart for the hardware to foresee.
+                    if token + 6 < tile.len() {
+                        prefetch(out.at(start(token + 6)).cast());
+                        prefetch(out.at(start(token + 6) + PANEL_ROWS / 2).cast());
+                    }
+                    // SAFETY: within the buffer by the assertion above; only this item has these rows of this token.
+                    let out = unsafe { out.slice(start(token), rows) };
+                    match write {
+                        Write::Replace => out.copy_from_slice(&sums[..rows]),
+                        Write::Add => out.iter_mut().zip(sums).for_each(|(out, sum)| *out += sum),
                     }
                 }
-                break;
             }
         });
     }
@@ -87,10 +78,9 @@ impl Cpu {
         self.count_product(input, gate);
         self.count_product(input, up);
         out.reset_like(input, gate.rows(), forms);
-        let (floats, deal) = (self.floats, gate.deal(input, self.share(input, gate.panels())));
+        let floats = self.floats;
         let filler = out.filler(floats);
-        self.pool.run(input.segments().len() * deal.items(), &|item, scratch| {
-            let (segment, panels) = (input.segments()[item / deal.items()], deal.panels(item % deal.items()));
+        self.for_panels(input, [Some(gate)], |_, segment, panels, scratch| {
             gate.multiply(input, segment, panels, scratch, 0);
             up.multiply(input, segment, panels, scratch, 1);
             let [gates, values] = scratch.tiles.each_mut().map(|tile| &mut tile[..panels.count * segment.tokens]);
@@ -104,9 +94,32 @@ impl Cpu {
         });
     }
 
-    /// The panels that fall to one thread, where each segment meets `panels`.
-    fn share(&self, input: &Activations, panels: usize) -> usize {
-        input.segments().len() * panels / self.pool.active()
+    /// Brings each segment to each panel of each matrix, whose index `body` is given. The items go node by node, as the
+    /// pool's shares do, so that a thread starts on panels that were packed on its node.
+    fn for_panels<const N: usize>(
+        &mut self,
+        input: &Activations,
+        matrices: [Option<&Matrix>; N],
+        body: impl Fn(usize, Segment, Panels, &mut Scratch) + Sync,
+    ) {
+        let (segments, nodes) = (input.segments(), self.pool.nodes());
+        let panels: usize = matrices.iter().flatten().map(|matrix| matrix.panels()).sum();
+        let share = segments.len() * panels / self.pool.active();
+        let deals = matrices.map(|matrix| matrix.map(|matrix| matrix.deal(input, share, nodes)));
+        let in_segment: usize = deals.iter().flatten().map(|deal| deal.items()).sum();
+        let in_node = segments.len() * in_segment;
+        self.pool.run(nodes * in_node, &|item, scratch| {
+            let (node, segment, mut item) = (item / in_node, segments[item % in_node / in_segment], item % in_segment);
+            for (index, deal) in deals.iter().enumerate().filter_map(|(index, deal)| Some((index, (*deal)?))) {
+                if item < deal.items() {
+                    return deal
+                        .panels(node, item)
+                        .into_iter()
+                        .for_each(|panels| body(index, segment, panels, scratch));
+                }
+                item -= deal.items();
+            }
+        });
     }
 
     fn count_product(&mut self, input: &Activations, matrix: &Matrix) {

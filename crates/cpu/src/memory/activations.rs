@@ -56,8 +56,8 @@ impl Activations {
         let mut first = 0;
         for (expert, mut left) in experts {
             for parts in (1..=left.div_ceil(SEGMENT_TOKENS)).rev() {
-                // Even parts, in multiples of the register tiles where that fits.
-                let tokens = left.div_ceil(parts).next_multiple_of(8).min(left);
+                // Even parts, in multiples of AMX's tokens where that fits.
+                let tokens = left.div_ceil(parts).next_multiple_of(16).min(left);
                 self.segments.push(Segment { expert, first, tokens });
                 (first, left) = (first + tokens, left - tokens);
             }

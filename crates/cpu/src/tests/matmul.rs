@@ -3,8 +3,8 @@ use super::matrix_unit::modelled_gemm;
 use super::{all_floats, assert_close, bits, isas};
 use crate::dispatch::trials::{find_kernel, random_floats, random_rows, tame_floats};
 use crate::memory::activations::{Activations, Forms};
-use crate::{Buffer, Cpu, Dispatch, Isa, Matrix, Threads, Write, pack_matrices};
-use widelane_base::gguf::{Gguf, Metadata, TensorInfo, TensorType, Writer};
+use crate::{Cpu, Isa, Threads};
+use widelane_base::gguf::TensorType;
 use widelane_kernels::formats::{MATRIX_TYPES, has_short_groups, is_float, matrix_type, pack_panel, panel_bytes};
 use widelane_kernels::layout::{BLOCK, GROUP, PANEL_ROWS};
 use widelane_kernels::{MatmulFn, PanelJob, Phase, STREAMS, Signature, set_up_thread};
@@ -14,7 +14,7 @@ fn depths(ty: TensorType) -> Vec<usize> {
     depths.iter().map(|depth| depth.next_multiple_of(ty.block_len())).collect()
 }
 
-fn activations(cpu: &mut Cpu, depth: usize, values: &[f32]) -> Activations {
+pub fn activations(cpu: &mut Cpu, depth: usize, values: &[f32]) -> Activations {
     let mut input = Activations::default();
     input.reset(depth, values.len() / depth, Forms { floats: true, codes: true });
     cpu.fill(&mut input, |token, row| row.copy_from_slice(&values[token * depth..][..depth]));
@@ -36,7 +36,7 @@ fn kernels(ty: TensorType, tokens: usize) -> Vec<Kernel> {
 }
 
 /// The product in f64 of the dequantised rows with the values that the kernel is meant to see.
-fn reference(ty: TensorType, rows: &[u8], input: &Activations, values: &[f32]) -> Vec<f64> {
+pub fn reference(ty: TensorType, rows: &[u8], input: &Activations, values: &[f32]) -> Vec<f64> {
     let depth = input.width();
     let mut weights = vec![0.0; rows.len() / ty.bytes_for(depth) * depth];
     (matrix_type(ty).unwrap().dequantize)(rows, &mut weights);
@@ -95,10 +95,10 @@ fn every_instruction_set_has_every_type() {
 
 #[test]
 fn kernels_equal_scalar_on_ragged_batches() {
-    let (mut cpu, every_batch) = (cpu(1), (1..=23).chain([33]).collect::<Vec<_>>());
+    let (mut cpu, every_batch) = (cpu(1), (1..=23).chain([32, 48, 49, 59]).collect::<Vec<_>>());
     for ty in MATRIX_TYPES {
         for depth in depths(ty) {
-            let batches: &[usize] = if depth <= 256 { &every_batch } else { &[1, 3, 11, 19] };
+            let batches: &[usize] = if depth <= 256 { &every_batch } else { &[1, 3, 11, 19, 48] };
             let values = random_floats(depth as u64, batches[batches.len() - 1] * depth);
             check_panel(&mut cpu, ty, &random_rows(ty, 7, PANEL_ROWS, depth), depth, &values, batches);
         }
@@ -108,7 +108,7 @@ fn kernels_equal_scalar_on_ragged_batches() {
 #[test]
 fn several_panels_at_once_equal_one_at_a_time() {
     let mut cpu = cpu(1);
-    for (ty, tokens) in MATRIX_TYPES.into_iter().flat_map(|ty| [1, 3, 17].map(|tokens| (ty, tokens))) {
+    for (ty, tokens) in MATRIX_TYPES.into_iter().flat_map(|ty| [1, 3, 17, 48, 50].map(|tokens| (ty, tokens))) {
         let depth = depths(ty)[1];
         let (values, bytes) = (random_floats(3, tokens * depth), panel_bytes(ty, depth));
         let input = activations(&mut cpu, depth, &values);
@@ -143,7 +143,7 @@ fn extreme_codes_do_not_saturate() {
     let signs =
         |period: usize| (0..DEPTH).map(move |at| if (at / period).is_multiple_of(2) { 3000.0 } else { -3000.0 });
     let constant = [3000.0, -3000.0, 0.0].into_iter().flat_map(|value| [value; DEPTH]);
-    let mut values = constant.chain([1, 2, 4, 16].into_iter().flat_map(signs)).collect::<Vec<f32>>().repeat(3);
+    let mut values = constant.chain([1, 2, 4, 16].into_iter().flat_map(signs)).collect::<Vec<f32>>().repeat(7);
     for ty in MATRIX_TYPES {
         // Each row has one byte throughout its codes and another throughout the last 18 bytes of each block, which
         // hold Q6_K's scales.
@@ -158,41 +158,10 @@ fn extreme_codes_do_not_saturate() {
         tame_floats(ty, &mut rows);
         // Rotating brings all positive and all negative activations to the matvec in turn.
         for _ in 0..2 {
-            check_panel(&mut cpu, ty, &rows, DEPTH, &values, &[1, 2, 3, 7, 21]);
+            check_panel(&mut cpu, ty, &rows, DEPTH, &values, &[1, 2, 3, 7, 21, 48]);
             values.rotate_left(DEPTH);
         }
         values.rotate_right(2 * DEPTH);
-    }
-}
-
-#[test]
-fn whole_matrices_of_ragged_heights_agree_packed_or_not() {
-    let folder = tempfile::tempdir().unwrap();
-    let (mut cpu, path) = (cpu(3), folder.path().join("matrix.gguf"));
-    for (ty, depth) in [(TensorType::Q4_K, 256), (TensorType::Q5_0, 96), (TensorType::F16, 32)] {
-        for (height, tokens) in [(1, 1), (7, 2), (9, 131), (24, 3), (257, 1), (257, 5), (1000, 1), (1000, 3)] {
-            let rows = random_rows(ty, height as u64, height, depth);
-            let mut writer =
-                Writer::create(&path, &Metadata::default(), &[TensorInfo::new("m", &[depth, height], ty)]).unwrap();
-            writer.write(&rows).unwrap();
-            writer.finish().unwrap();
-            let tensor = Gguf::open(&path).unwrap().tensors()[0].clone();
-            let values = random_floats(5, tokens * depth);
-            let input = activations(&mut cpu, depth, &values);
-
-            let mut results = Vec::new();
-            for isa in isas() {
-                let mut matrix =
-                    Matrix::new(tensor.clone(), 0..height, &mut Dispatch::new(Some(isa), false, None).unwrap());
-                let mut out = Buffer::default();
-                cpu.project(&input, Write::Replace, [(Some(&matrix), &mut out)]);
-                pack_matrices(&mut cpu, &mut [&mut matrix], |_| ()).unwrap();
-                cpu.project(&input, Write::Add, [(Some(&matrix), &mut out)]);
-                results.push(out.iter().map(|twice| twice / 2.0).collect::<Vec<_>>());
-            }
-            assert_close(&results[0], &reference(ty, &rows, &input, &values), 1e-4, &format!("{ty}, {height} rows"));
-            assert!(results.iter().all(|result| bits(result) == bits(&results[0])), "{ty}, {height} rows");
-        }
     }
 }
 

@@ -4,6 +4,7 @@ mod float_loops;
 mod guarded;
 mod kv_blocks;
 mod matmul;
+mod matrices;
 mod matrix_unit;
 mod mixers;
 

@@ -1,5 +1,6 @@
 //! How many threads to use, and the pool that holds them.
 
+pub mod nodes;
 pub mod pool;
 mod sync;
 

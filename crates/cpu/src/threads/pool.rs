@@ -4,6 +4,9 @@
 //! its neighbours. A loop does not wait for a worker that has yet to join it: the others take its share, and the caller
 //! withdraws its invitation. It does wait for one that has joined, even if the system puts that worker aside.
 //!
+//! Seats take turns among the NUMA nodes, so that any number of them is spread evenly. Shares go node by node, so a
+//! node's threads start on one part of a loop, and help each other first.
+//!
 //! A seat's state hands the loop over. The caller writes the task and then releases `INVITED`. A worker acquires that as
 //! it sets `WORKING`, and releases `IDLE` when it has finished, which the caller acquires before it returns.
 //! `crates/cpu/loom` checks this file against the memory model, so all that threads share comes from `super::sync`.
@@ -28,7 +31,7 @@ const INVITED: u8 = 2;
 const WORKING: u8 = 3;
 const DISMISSED: u8 = 4;
 
-/// One thread's mailbox and share, on cache lines of their own.
+/// One thread's mailbox, and one share of the loop, on cache lines of their own.
 #[derive(Default)]
 #[repr(align(128))]
 struct Seat {
@@ -42,6 +45,7 @@ type Body<'a, S> = dyn Fn(usize, &mut S) + Sync + 'a;
 
 struct Shared<S: 'static> {
     seats: Box<[Seat]>,
+    nodes: usize,
     /// The running loop and its number of threads. Written only while no worker is invited or working.
     task: UnsafeCell<Option<(*const Body<'static, S>, usize)>>,
     timed: AtomicBool,
@@ -74,9 +78,17 @@ pub struct Pool<S: 'static> {
 impl<S: Default> Pool<S> {
     /// `set_up` readies a thread for the loops' bodies. A worker calls it once. The caller's thread is only borrowed,
     /// and may be another each time, so it calls it before each loop.
-    pub fn new(threads: usize, set_up: fn()) -> io::Result<Self> {
+    ///
+    /// Each worker first gives `enter_node` the number of its node. The caller counts as one of the first node's threads.
+    pub fn new(
+        threads: usize,
+        set_up: fn(),
+        nodes: usize,
+        enter_node: impl Fn(usize) + Clone + Send + 'static,
+    ) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             seats: (0..threads).map(|_| Seat::default()).collect(),
+            nodes,
             task: UnsafeCell::new(None),
             timed: AtomicBool::new(false),
             panic: Mutex::new(None),
@@ -84,8 +96,9 @@ impl<S: Default> Pool<S> {
         let (scratch, time) = (S::default(), PoolTime::default());
         let mut pool = Self { shared, workers: Vec::new(), set_up, scratch, active: threads, time };
         for seat in 1..threads {
-            let shared = Arc::clone(&pool.shared);
+            let (shared, enter_node) = (Arc::clone(&pool.shared), enter_node.clone());
             pool.workers.push(thread::Builder::new().name(format!("widelane-{seat}")).spawn(move || {
+                enter_node(seat % nodes);
                 set_up();
                 shared.serve(seat);
             })?);
@@ -95,6 +108,10 @@ impl<S: Default> Pool<S> {
 
     pub fn active(&self) -> usize {
         self.active
+    }
+
+    pub fn nodes(&self) -> usize {
+        self.shared.nodes
     }
 
     /// Limits the following loops to `threads`.
@@ -185,7 +202,9 @@ impl<S: Default> Shared<S> {
             return;
         };
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for seat in (index..index + shares.min(threads)).map(|seat| &self.seats[seat % threads]) {
+            let node = index % self.nodes;
+            let own = node * (threads / self.nodes) + node.min(threads % self.nodes) + index / self.nodes;
+            for seat in (own..own + shares.min(threads)).map(|seat| &self.seats[seat % threads]) {
                 let end = seat.end.load(Relaxed);
                 while seat.next.load(Relaxed) < end {
                     let item = seat.next.fetch_add(1, Relaxed);
@@ -220,10 +239,30 @@ impl<S> Drop for Pool<S> {
 mod tests {
     use super::*;
 
+    fn on_one_node(threads: usize, set_up: fn()) -> Pool<()> {
+        Pool::new(threads, set_up, 1, |_| ()).unwrap()
+    }
+
+    #[test]
+    fn the_threads_of_a_node_start_on_consecutive_items() {
+        thread_local!(static NODE: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+        let mut pool = Pool::<()>::new(7, || (), 3, |node| NODE.set(node)).unwrap();
+        for expected in [&[0, 0, 0, 1, 1, 2, 2][..], &[0, 0, 1, 1, 2], &[0, 1, 2], &[0, 1]] {
+            pool.set_active(expected.len());
+            // No thread can go on to another's item until each has one.
+            let (all, nodes) = (std::sync::Barrier::new(expected.len()), Mutex::new(vec![9; expected.len()]));
+            pool.run(expected.len(), &|item, ()| {
+                nodes.lock().unwrap()[item] = NODE.get();
+                all.wait();
+            });
+            assert_eq!(nodes.into_inner().unwrap(), expected);
+        }
+    }
+
     #[test]
     fn each_item_runs_once_whatever_the_thread_count() {
         for threads in [1, 2, 3, 24] {
-            let mut pool = Pool::<()>::new(threads, || ()).unwrap();
+            let mut pool = on_one_node(threads, || ());
             for items in (0..200).chain([10_000]) {
                 let visits: Vec<AtomicUsize> = (0..items).map(|_| AtomicUsize::new(0)).collect();
                 pool.run(items, &|item, ()| _ = visits[item].fetch_add(1, Relaxed));
@@ -234,7 +273,7 @@ mod tests {
 
     #[test]
     fn idle_workers_fall_asleep_and_wake_for_work() {
-        let mut pool = Pool::<()>::new(3, || ()).unwrap();
+        let mut pool = on_one_node(3, || ());
         let asleep = || pool.shared.seats[1..].iter().all(|seat| seat.state.load(Relaxed) == ASLEEP);
         assert!(wait_until(Duration::from_secs(60), asleep));
         let all_three = std::sync::Barrier::new(3);
@@ -244,7 +283,7 @@ mod tests {
     #[test]
     fn every_thread_that_runs_an_item_is_set_up() {
         thread_local!(static SET_UP: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
-        let mut pool = Pool::<()>::new(3, || SET_UP.set(true)).unwrap();
+        let mut pool = on_one_node(3, || SET_UP.set(true));
         // One item stays on the caller's thread, and the barrier spreads three over all. Each has a new caller.
         for items in [1, 3] {
             let all = std::sync::Barrier::new(items);
@@ -258,7 +297,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
-        let mut pool = Pool::<()>::new(2, || ()).unwrap();
+        let mut pool = on_one_node(2, || ());
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, &|item, ()| assert_ne!(item, 6)))).is_err());
         let count = AtomicUsize::new(0);
         pool.run(8, &|_, ()| _ = count.fetch_add(1, Relaxed));

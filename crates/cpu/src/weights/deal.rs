@@ -1,5 +1,7 @@
 //! Which of a matrix's panels each item of a parallel loop takes.
 
+use std::ops::Range;
+
 use widelane_kernels::STREAMS;
 
 /// With fewer items than this for each thread, one late thread would hold up the rest.
@@ -24,33 +26,61 @@ impl Panels {
     }
 }
 
-/// A thread's share of consecutive panels is cut into [`STREAMS`] parts, and an item takes the next panel of each. So
+/// A matrix's panels, in one run for each NUMA node. Packing and dealing both go by it.
+#[derive(Clone, Copy)]
+pub struct Split {
+    pub panels: usize,
+    pub nodes: usize,
+}
+
+impl Split {
+    pub fn of_node(self, node: usize) -> Range<usize> {
+        node * self.panels / self.nodes..(node + 1) * self.panels / self.nodes
+    }
+
+    pub fn node_of(self, panel: usize) -> usize {
+        ((panel + 1) * self.nodes - 1) / self.panels
+    }
+
+    /// The length of the longest run. The others are at most one shorter.
+    pub fn longest(self) -> usize {
+        self.panels.div_ceil(self.nodes)
+    }
+}
+
+/// A thread's share of a node's panels is cut into [`STREAMS`] parts, and an item takes the next panel of each. So
 /// each part is read front to back, as one stream. Panels that are left over go one to an item.
 #[derive(Clone, Copy)]
 pub struct Deal {
-    panels: usize,
-    /// The items that have several panels, and how many of those are in a share.
+    split: Split,
+    /// A node's items that have several panels, and how many of those are in a share.
     bundles: usize,
     in_share: usize,
 }
 
 impl Deal {
     /// `share` is the panels that one thread has in the whole loop, or 0 to give each panel an item.
-    pub fn new(panels: usize, share: usize) -> Self {
-        let in_share = panels.min(share) / STREAMS;
-        Self { panels, bundles: if in_share >= LEAST_ITEMS_IN_SHARE { panels / STREAMS } else { 0 }, in_share }
+    pub fn new(split: Split, share: usize) -> Self {
+        let shortest = split.panels / split.nodes;
+        let in_share = shortest.min(share) / STREAMS;
+        Self { split, bundles: if in_share >= LEAST_ITEMS_IN_SHARE { shortest / STREAMS } else { 0 }, in_share }
     }
 
+    /// The items of each node.
     pub fn items(self) -> usize {
-        self.panels - self.bundles * (STREAMS - 1)
+        self.split.longest() - self.bundles * (STREAMS - 1)
     }
 
-    pub fn panels(self, item: usize) -> Panels {
+    /// The last item of a node with a shorter run has none.
+    pub fn panels(self, node: usize, item: usize) -> Option<Panels> {
+        let run = self.split.of_node(node);
         if item >= self.bundles {
-            return Panels::only(item + self.bundles * (STREAMS - 1));
+            let panel = run.start + item + self.bundles * (STREAMS - 1);
+            return run.contains(&panel).then_some(Panels::only(panel));
         }
         let (before, within) = (item - item % self.in_share, item % self.in_share);
-        Panels { first: before * STREAMS + within, stride: self.in_share.min(self.bundles - before), count: STREAMS }
+        let stride = self.in_share.min(self.bundles - before);
+        Some(Panels { first: run.start + before * STREAMS + within, stride, count: STREAMS })
     }
 }
 
@@ -59,13 +89,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_panel_is_dealt_once() {
-        for (panels, share) in (1..70).flat_map(|panels| (0..80).map(move |share| (panels, share))) {
-            let deal = Deal::new(panels, share);
-            let mut dealt: Vec<_> = (0..deal.items()).flat_map(|item| deal.panels(item).iter()).collect();
-            dealt.sort_unstable();
-            assert_eq!(dealt, Vec::from_iter(0..panels), "{panels} panels, {share} in a share");
+    fn each_panel_is_dealt_once_to_the_node_that_holds_it() {
+        for split in (1..70).flat_map(|panels| (1..=4).map(move |nodes| Split { panels, nodes })) {
+            for deal in (0..80).map(|share| Deal::new(split, share)) {
+                let items = (0..split.nodes).flat_map(|node| (0..deal.items()).map(move |item| (node, item)));
+                let with_node = |(node, item)| Some(deal.panels(node, item)?.iter().map(move |panel| (panel, node)));
+                let mut dealt = Vec::from_iter(items.filter_map(with_node).flatten());
+                dealt.sort_unstable();
+                assert_eq!(dealt, Vec::from_iter((0..split.panels).map(|panel| (panel, split.node_of(panel)))));
+            }
         }
-        assert_eq!(Vec::from_iter(Deal::new(64, 32).panels(9).iter()), [33, 41, 49, 57]);
+        let ninth = Deal::new(Split { panels: 64, nodes: 1 }, 32).panels(0, 9).unwrap();
+        assert_eq!(Vec::from_iter(ninth.iter()), [33, 41, 49, 57]);
     }
 }

@@ -1,49 +1,27 @@
 //! A weight matrix: where its rows are in the file, its packed panels, and its kernels.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use crate::dispatch::Dispatch;
-use crate::drivers::cpu::{Cpu, Scratch, Tally};
+use crate::drivers::cpu::{Scratch, Tally};
 use crate::memory::activations::{Activations, Forms, Segment};
-use crate::memory::buffer::{Arena, SharedPtr};
+use crate::memory::buffer::Arena;
 use crate::threads::STREAMED_TOKENS;
-use crate::weights::deal::{Deal, Panels};
-use widelane_base::Result;
+use crate::weights::deal::{Deal, Panels, Split};
+use crate::weights::store::{Packed, Store};
 use widelane_base::gguf::Tensor;
 use widelane_kernels::formats::{is_float, pack_panel, panel_bytes};
 use widelane_kernels::layout::{BLOCK, CACHE_LINE, PANEL_ROWS};
 use widelane_kernels::{MatmulFn, PanelJob, Phase, Prefetching, STREAMS, Signature};
 
-/// The file's pages are released after about this much is packed, which bounds what is held twice.
-const RELEASE_BYTES: usize = 4 << 20;
-
 /// Which rows of each expert of a tensor make the matrix. A fused tensor holds several matrices.
 pub type RowRange = Range<usize>;
-
-/// Where a matrix's panels are. They stay there for as long as this or a clone of it lives.
-#[derive(Clone)]
-pub struct Packed {
-    arena: Arc<Arena>,
-    offset: usize,
-}
-
-impl Packed {
-    pub fn start(&self) -> *const u8 {
-        self.arena.start().wrapping_add(self.offset)
-    }
-
-    /// The start and the length of the whole pages that hold all the matrices that were packed together.
-    pub fn pages(&self) -> (*const u8, usize) {
-        (self.arena.start(), self.arena.len().next_multiple_of(Arena::LEAST_PAGE))
-    }
-}
 
 pub struct Matrix {
     tensor: Tensor,
     rows: RowRange,
-    /// With none, each panel is packed from the file at each use.
-    packed: Option<Packed>,
+    /// An expert that has no panels here is packed from the file at each use.
+    pub(crate) store: Option<Store>,
     kernels: [MatmulFn; 2],
     /// For each phase, whether its kernel gains from reading several panels at once.
     several_streams: [bool; 2],
@@ -58,7 +36,7 @@ impl Matrix {
             let set = dispatch.choice(tensor.ty(), phase).isa.kernels();
             set.is_some_and(|set| set.prefetching == Prefetching::FourStreams)
         });
-        let matrix = Self { tensor, rows, packed: None, kernels, several_streams, calls: Default::default() };
+        let matrix = Self { tensor, rows, store: None, kernels, several_streams, calls: Default::default() };
         assert!(matrix.depth().is_multiple_of(BLOCK) && !matrix.rows.is_empty() && matrix.rows.end <= matrix.dim(1));
         matrix
     }
@@ -89,11 +67,11 @@ impl Matrix {
     }
 
     /// How the panels are dealt for `input`, in a loop where each thread has `share` panels.
-    pub(crate) fn deal(&self, input: &Activations, share: usize) -> Deal {
+    pub(crate) fn deal(&self, input: &Activations, share: usize, nodes: usize) -> Deal {
         let streams = |segment: &Segment| {
             segment.tokens <= STREAMED_TOKENS && self.several_streams[Phase::of_batch(segment.tokens) as usize]
         };
-        Deal::new(self.panels(), if input.segments().iter().all(streams) { share } else { 0 })
+        Deal::new(Split { panels: self.panels(), nodes }, if input.segments().iter().all(streams) { share } else { 0 })
     }
 
     pub(crate) fn panel_bytes(&self) -> usize {
@@ -132,28 +110,34 @@ impl Matrix {
         Phase::ALL.into_iter().flat_map(of_phase)
     }
 
-    pub fn is_packed(&self) -> bool {
-        self.packed.is_some()
+    /// How many of the experts have panels at any time. A dense matrix is one expert.
+    pub fn packed_experts(&self) -> usize {
+        self.store.as_ref().map_or(0, Store::slots)
     }
 
+    pub fn is_packed(&self) -> bool {
+        self.packed_experts() == self.experts()
+    }
+
+    /// The panels, if they lie as a device reads them.
     pub fn packed(&self) -> Option<&Packed> {
-        self.packed.as_ref()
+        self.store.as_ref()?.in_one_piece()
     }
 
     /// Lets go of the panels.
     pub fn unpack(&mut self) {
-        self.packed = None;
+        self.store = None;
     }
 
     pub(crate) fn arena(&self) -> Option<&Arena> {
-        self.packed.as_ref().map(|packed| &*packed.arena)
+        self.store.as_ref().map(Store::arena)
     }
 
-    fn panel_range(&self, expert: usize, panel: usize) -> Range<usize> {
+    pub(super) fn panel_range(&self, expert: usize, panel: usize) -> Range<usize> {
         self.file_range(expert, panel * PANEL_ROWS..(panel + 1) * PANEL_ROWS)
     }
 
-    fn pack(&self, expert: usize, panel: usize, out: &mut [u8]) {
+    pub(super) fn pack(&self, expert: usize, panel: usize, out: &mut [u8]) {
         pack_panel(self.tensor.ty(), self.depth(), &self.tensor.bytes()[self.panel_range(expert, panel)], out);
     }
 
@@ -172,11 +156,9 @@ impl Matrix {
         assert!(panels.count == 1 || panels.count == STREAMS);
         assert!(panels.iter().all(|panel| panel < self.panels()));
         let bytes = self.panel_bytes();
-        let (first, panel_stride) = match &self.packed {
-            Some(packed) => {
-                let start = (segment.expert * self.panels() + panels.first) * bytes;
-                (packed.start().wrapping_add(start), panels.stride * bytes)
-            }
+        let held = self.store.as_ref().and_then(|store| store.find(segment.expert, panels));
+        let (first, panel_stride) = match &held {
+            Some(held) => (held.first, panels.stride * bytes),
             None => {
                 let rooms = scratch.panels.resized(panels.count * bytes).chunks_exact_mut(bytes);
                 panels.iter().zip(rooms).for_each(|(panel, room)| self.pack(segment.expert, panel, room));
@@ -193,34 +175,4 @@ impl Matrix {
             self.calls[ran.phase as usize].add(ran.isa);
         }
     }
-}
-
-/// Packs the matrices into one arena, releasing the file's pages on the way. Decode's threads do it, each
-/// starting on its own part of a matrix.
-pub fn pack_matrices(cpu: &mut Cpu, matrices: &mut [&mut Matrix], mut progress: impl FnMut(usize)) -> Result<()> {
-    let arena = Arc::new(Arena::new(matrices.iter().map(|matrix| matrix.packed_bytes()).sum())?);
-    let memory = SharedPtr::new(arena.start());
-    let mut offset = 0;
-    cpu.begin_pass(1);
-    for matrix in matrices {
-        let (panels, bytes) = (matrix.panels(), matrix.panel_bytes());
-        let total = matrix.experts() * panels;
-        let step = total.div_ceil((total * bytes).div_ceil(RELEASE_BYTES).next_multiple_of(cpu.pool.active()));
-        let source = &**matrix;
-        cpu.pool.run(total.div_ceil(step), &|item, _| {
-            let (first, last) = (item * step, total.min((item + 1) * step) - 1);
-            for index in first..=last {
-                // SAFETY: the arena has `packed_bytes` for this matrix, and each panel belongs to one item.
-                source.pack(index / panels, index % panels, unsafe { memory.slice(offset + index * bytes, bytes) });
-            }
-            let range = |index| source.panel_range(index / panels, index % panels);
-            source.tensor.release(range(first).start..range(last).end);
-        });
-        // Reading one page maps its neighbours, some of which another item had just released.
-        source.tensor.release(0..source.tensor.bytes().len());
-        matrix.packed = Some(Packed { arena: Arc::clone(&arena), offset });
-        offset += matrix.packed_bytes();
-        progress(matrix.packed_bytes());
-    }
-    Ok(())
 }

@@ -2,3 +2,5 @@
 
 pub mod deal;
 pub mod matrix;
+mod packing;
+pub mod store;

@@ -3,6 +3,7 @@
 use super::ahead::Lookahead;
 use super::dot::{BIAS, Dot, Float, Fold, Int, Weights, lines};
 use super::lanes::{Lanes, forget_memory};
+use super::matrix_unit::STAGED_LINES;
 use super::tile::{Tile, add_group, group_factors, scaled_sum};
 use crate::PanelRow;
 use crate::formats::{Format, Rows};
@@ -20,10 +21,12 @@ pub struct Staging {
     pub(super) scales: [[PanelRow; 2]; GROUP_BLOCKS],
     pub(super) mins: [[PanelRow; 2]; GROUP_BLOCKS],
     /// For [`Fold::Fuse`]: each block's first scale times minus the bias.
-    scaled_biases: [PanelRow; GROUP_BLOCKS],
-    /// [`lines`] for each block, with no gaps.
-    pub(super) lines: [PanelRow; 16 * GROUP_BLOCKS],
+    pub(super) scaled_biases: [PanelRow; GROUP_BLOCKS],
+    /// [`lines`] for each block, with no gaps. A matrix unit has a layout of its own, which is longer.
+    pub(super) lines: [PanelRow; STAGED_LINES],
 }
+
+const _: () = assert!(STAGED_LINES >= 16 * GROUP_BLOCKS);
 
 /// One block of a staged group, for one pass over its rows.
 struct Staged<D: Dot> {

@@ -77,21 +77,28 @@ unsafe fn multiply_panel<F: Format>(job: &PanelJob, panel: *const u8, out: &mut 
 }
 
 /// The GEMM for a matrix unit `U`, with single lanes as its vectors, so that a model of the unit can run it on any host.
-/// The kernel needs at least [`SIDE`](matrix_unit::SIDE) tokens, and a thread that is fit for `U`.
+/// The kernel needs a multiple of [`SIDE`](matrix_unit::SIDE) tokens, and a thread that is fit for `U`.
 pub fn matrix_unit_gemm<U: MatrixUnit>(ty: TensorType) -> Option<MatmulFn> {
-    unsafe fn sweep<U: MatrixUnit, const HALVES: bool, const MINS: bool>(
-        tile: Tile,
-        count: usize,
-        staging: &Staging,
-        ahead: &mut Lookahead,
-    ) {
-        matrix_unit::sweep::<U, Scalar, HALVES, MINS>(Scalar(()), tile, count, staging, ahead);
+    struct Modelled<U>(U);
+
+    impl<U: MatrixUnit> Sweeps for Modelled<U> {
+        type Unit = U;
+
+        unsafe fn sweep<const HALVES: bool, const HAS_MINS: bool, const SHORT_SCALES: bool>(
+            tile: Tile,
+            count: usize,
+            staging: &Staging,
+            ahead: &mut Lookahead,
+        ) {
+            let lanes = Scalar(());
+            matrix_unit::sweep::<U, _, { matrix_unit::SIDE }, HALVES, HAS_MINS, SHORT_SCALES>(
+                lanes, tile, count, staging, ahead,
+            );
+        }
     }
 
     unsafe fn gemm<U: MatrixUnit, F: Format>(job: &PanelJob, out: *mut PanelRow, staging: &mut Staging) -> Signature {
-        let sweeps: Sweeps =
-            [[sweep::<U, false, false>, sweep::<U, false, true>], [sweep::<U, true, false>, sweep::<U, true, true>]];
-        matrix_unit::gemm::<F, Scalar>(Scalar(()), sweeps, job, out, staging);
+        matrix_unit::gemm::<F, Scalar, Modelled<U>>(Scalar(()), job, out, staging);
         Signature { isa: Isa::Scalar, phase: Phase::Prefill }
     }
 

@@ -8,7 +8,8 @@ pub use exchange::Exchange;
 pub use fetching::Fetching;
 pub use policy::Rates;
 
-use self::policy::Popularity;
+use widelane_plugin::popularity::Popularity;
+
 use crate::compile::Library;
 use crate::driver::{Address, Gpu};
 use crate::memory::{Memory, footprint};

@@ -12,7 +12,7 @@ use super::zmm::Zmm;
 use crate::formats::Format;
 use crate::loops::ahead::Lookahead;
 use crate::loops::lanes::Lanes;
-use crate::loops::matrix_unit::{self, MatrixUnit, SHAPES, SIDE, Sweeps};
+use crate::loops::matrix_unit::{self, MatrixUnit, ROW_BYTES, SIDE, Sweeps};
 use crate::loops::tile::Tile;
 use crate::{Isa, Job, KernelSet, MatmulKernel, PanelJob, PanelRow, Phase, Staging};
 
@@ -38,32 +38,50 @@ impl Amx {
     const ISA: Isa = Isa::Amx;
 }
 
-/// A batch that does not fill a register waits for memory anyway, and VNNI reads it with no staging.
+/// The unit takes whole registers of tokens, if they are enough to repay its longer staging, and VNNI takes the rest.
 ///
 /// # Safety
 /// As for a [`MatmulFn`](crate::MatmulFn).
 #[inline(always)]
 unsafe fn gemm<F: Format, U, const R: usize>(_: U, job: &PanelJob, out: *mut PanelRow, staging: &mut Staging) {
-    const SWEEPS: Sweeps = [[sweep::<false, false>, sweep::<false, true>], [sweep::<true, false>, sweep::<true, true>]];
-    if job.tokens >= SIDE {
-        matrix_unit::gemm::<F, Zmm>(Zmm(()), SWEEPS, job, out, staging);
-    } else {
-        let for_few = const { avx512vnni::KERNELS.matmul(F::RECORD.ty, Phase::Prefill).expect("VNNI has every type") };
+    let for_few = const { avx512vnni::KERNELS.matmul(F::RECORD.ty, Phase::Prefill).expect("VNNI has every type") };
+    let for_one = const { avx512vnni::KERNELS.matmul(F::RECORD.ty, Phase::Decode).expect("VNNI has every type") };
+    let fewest = SIDE
+        * if F::HALVES {
+            3
+        } else if F::HAS_MINS {
+            2
+        } else {
+            1
+        };
+    if job.tokens < fewest {
         for_few(job, out, staging);
+        return;
+    }
+    let (whole, rest) = (job.tokens - job.tokens % SIDE, job.tokens % SIDE);
+    for index in 0..job.panels {
+        let (job, out) = (PanelJob { panel: job.panel(index), panels: 1, ..*job }, out.add(index * job.tokens));
+        matrix_unit::gemm::<F, Zmm, Amx>(Zmm(()), &PanelJob { tokens: whole, ..job }, out, staging);
+        if rest > 0 {
+            let job = PanelJob { tokens: rest, groups: job.groups.add(whole), ..job };
+            (if rest == 1 { for_one } else { for_few })(&job, out.add(whole), staging);
+        }
     }
 }
 
-/// # Safety
-/// As for [`matrix_unit::sweep`].
-#[inline(never)]
-#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-unsafe fn sweep<const HALVES: bool, const MINS: bool>(
-    tile: Tile,
-    count: usize,
-    staging: &Staging,
-    ahead: &mut Lookahead,
-) {
-    matrix_unit::sweep::<Amx, Zmm, HALVES, MINS>(Zmm(()), tile, count, staging, ahead);
+impl Sweeps for Amx {
+    type Unit = Self;
+
+    #[inline(never)]
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+    unsafe fn sweep<const HALVES: bool, const HAS_MINS: bool, const SHORT_SCALES: bool>(
+        tile: Tile,
+        count: usize,
+        staging: &Staging,
+        ahead: &mut Lookahead,
+    ) {
+        matrix_unit::sweep::<Amx, Zmm, 1, HALVES, HAS_MINS, SHORT_SCALES>(Zmm(()), tile, count, staging, ahead);
+    }
 }
 
 /// Gives `$body` a register's number as a constant, as an instruction needs it.
@@ -82,22 +100,22 @@ macro_rules! with_register {
 impl MatrixUnit for Amx {
     #[inline(always)]
     unsafe fn load(register: usize, at: *const u8, stride: usize) {
-        with_register!(TO = register in [4 5 6 7] {
+        with_register!(TO = register in [2 3 4 5 6 7] {
             asm!("tileloadd tmm{}, [{} + {}]", const TO, in(reg) at, in(reg) stride, options(nostack, preserves_flags));
         });
     }
 
     #[inline(always)]
     unsafe fn clear(sums: usize) {
-        with_register!(SUMS = sums in [0 1 2 3] {
+        with_register!(SUMS = sums in [0 1] {
             asm!("tilezero tmm{}", const SUMS, options(nomem, nostack, preserves_flags));
         });
     }
 
     #[inline(always)]
     unsafe fn multiply(sums: usize, tokens: usize, weights: usize) {
-        with_register!(SUMS = sums in [0 1 2 3] {
-            with_register!(TOKENS = tokens in [4 5] {
+        with_register!(SUMS = sums in [0 1] {
+            with_register!(TOKENS = tokens in [2 3 4 5] {
                 with_register!(WEIGHTS = weights in [6 7] {
                     asm!(
                         "tdpbssd tmm{}, tmm{}, tmm{}",
@@ -111,7 +129,7 @@ impl MatrixUnit for Amx {
 
     #[inline(always)]
     unsafe fn store(sums: usize, at: *mut u8, stride: usize) {
-        with_register!(SUMS = sums in [0 1 2 3] {
+        with_register!(SUMS = sums in [0 1] {
             asm!("tilestored [{} + {}], tmm{}", in(reg) at, in(reg) stride, const SUMS, options(nostack, preserves_flags));
         });
     }
@@ -122,9 +140,8 @@ static CONFIGURATION: [u8; 64] = {
     let mut bytes = [0; 64];
     bytes[0] = 1;
     let mut register = 0;
-    while register < SHAPES.len() {
-        let (rows, row_bytes) = SHAPES[register];
-        (bytes[48 + register], bytes[16 + 2 * register]) = (rows as u8, row_bytes as u8);
+    while register < 8 {
+        (bytes[48 + register], bytes[16 + 2 * register]) = (SIDE as u8, ROW_BYTES as u8);
         register += 1;
     }
     bytes
