@@ -80,7 +80,8 @@ mod tests {
 
     #[test]
     fn the_most_used_experts_come_to_be_the_packed_ones() {
-        let file = Gguf::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/oracle/qwen3moe.gguf")).unwrap();
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/oracle/qwen3moe.gguf");
+        let file = Gguf::open(path.as_ref()).unwrap();
         let mut dispatch = Dispatch::new(None, false, None).unwrap();
         let mut cpu = Cpu::new(Threads::exactly(2), dispatch.floats().0).unwrap();
         let mut matrices = ["gate", "up", "down"].map(|part| {
