@@ -2,7 +2,10 @@
 
 mod common;
 
-use common::{altered, bits, fixture, load, logit_bits};
+use std::ops::Range;
+use std::path::Path;
+
+use common::{Part, Parts, altered, bits, fixture, load, logit_bits};
 use widelane::gguf::{TensorType, Value};
 use widelane::{Logits, Model, Step};
 
@@ -36,6 +39,21 @@ fn every_architecture_matches_transformers_and_decode_equals_prefill() {
         "granite",
         "granitemoe",
         "granitemoe-shared",
+        "qwen3next",
+        "qwen3vl",
+        "qwen3vlmoe",
+        "phi3",
+        "mistral3",
+        "gpt-oss",
+        "lfm2",
+        "lfm2moe",
+        "deepseek2",
+        "deepseek2-lite",
+        "deepseek2-glm",
+        "granitehybrid",
+        "nemotron_h",
+        "nemotron_h_moe",
+        "gemma3",
     ] {
         let ((ids, expected), path) = (oracle(name), fixture(&format!("oracle/{name}.gguf")));
         let [prefill, decode] =
@@ -46,12 +64,129 @@ fn every_architecture_matches_transformers_and_decode_equals_prefill() {
     }
 }
 
+fn error_of(name: &str, change: &dyn Fn(&mut Parts)) -> f64 {
+    let ((ids, expected), file) = (oracle(name), altered(&format!("oracle/{name}.gguf"), change));
+    relative_error(&logit_bits(&load(&file, |_| ()).unwrap(), &ids), &expected)
+}
+
+#[test]
+fn each_familys_own_keys_show_in_the_error() {
+    let changes: [(&str, &str, Value); 14] = [
+        ("gemma3", "gemma3.attention.sliding_window_pattern", 5_u32.into()),
+        ("gemma3", "gemma3.rope.freq_base_swa", 1e6_f32.into()),
+        ("phi3", "phi3.attention.sliding_window", 0_u32.into()),
+        ("phi3", "phi3.rope.scaling.attn_factor", 1.0_f32.into()),
+        ("mistral3", "mistral3.attention.temperature_scale", 0.0_f32.into()),
+        ("mistral3", "mistral3.rope.scaling.yarn_log_multiplier", 0.0_f32.into()),
+        ("gpt-oss", "gpt-oss.attention.sliding_window", 4096_u32.into()),
+        ("lfm2moe", "lfm2moe.expert_gating_func", 1_u32.into()),
+        ("deepseek2", "deepseek2.expert_group_used_count", 4_u32.into()),
+        ("deepseek2", "deepseek2.expert_weights_norm", false.into()),
+        ("deepseek2", "deepseek2.rope.scaling.yarn_log_multiplier", 0.0_f32.into()),
+        ("deepseek2-lite", "deepseek2.expert_group_used_count", 4_u32.into()),
+        ("granitehybrid", "granitehybrid.rope.scaling.finetuned", true.into()),
+        ("nemotron_h_moe", "nemotron_h_moe.expert_weights_scale", 1.0_f32.into()),
+    ];
+    for (name, key, value) in changes {
+        let error = error_of(name, &|parts| parts.metadata.insert(key, value.clone()));
+        assert!(error > 2.0 * TOLERANCE, "{name}, {key}: {error}");
+    }
+}
+
+#[test]
+fn each_familys_own_tensors_show_in_the_error() {
+    for (name, tensor, neutral) in [
+        ("gpt-oss", "attn_sinks.weight", -100.0_f32),
+        ("gpt-oss", "attn_output.bias", 0.0),
+        ("gpt-oss", "ffn_gate_inp.bias", 0.0),
+        ("gpt-oss", "ffn_down_exps.bias", 0.0),
+        ("phi3", "rope_factors_long.weight", 1.0),
+        ("lfm2", "shortconv.conv.weight", 0.5),
+        ("lfm2moe", "exp_probs_b.bias", 0.0),
+        ("deepseek2-glm", "exp_probs_b.bias", 0.0),
+        ("deepseek2-glm", "attn_kv_a_norm.weight", 1.0),
+        ("granitehybrid", "ssm_d", 0.0),
+        ("nemotron_h", "ssm_a", -100.0),
+        ("nemotron_h", "ssm_conv1d.bias", 0.0),
+        ("qwen3next", "ssm_a", 0.0),
+    ] {
+        let error = error_of(name, &|parts| {
+            for part in parts.tensors.iter_mut().filter(|part| part.name.ends_with(tensor)) {
+                assert_eq!(part.ty, TensorType::F32);
+                part.bytes = neutral.to_le_bytes().repeat(part.bytes.len() / 4);
+            }
+        });
+        assert!(error > 2.0 * TOLERANCE, "{name}, {tensor}: {error}");
+    }
+}
+
+#[test]
+fn long_rope_takes_its_short_factors_only_for_a_short_context_that_is_asked_for() {
+    let (ids, path) = (common::ids(30), fixture("oracle/phi3.gguf"));
+    let logits = |path: &Path, context| logit_bits(&load(path, |options| options.context = context).unwrap(), &ids);
+    let all_short = altered("oracle/phi3.gguf", |parts| {
+        parts.tensor("rope_factors_long.weight").bytes = parts.tensor("rope_factors_short.weight").bytes.clone();
+    });
+    assert!(logits(&path, Some(64)) == logits(&all_short, None));
+    assert!(logits(&path, Some(65)) == logits(&path, None) && logits(&path, None) != logits(&all_short, None));
+}
+
+/// Replaces two tensors of a layer by one, which has a run of rows from each in turn, `turns` times.
+fn interleave(parts: &mut Parts, runs: &[(&str, Range<usize>)], turns: usize, name: &str) {
+    let mut joined = Part { name: name.into(), bytes: Vec::new(), ..parts.tensor(runs[0].0).clone() };
+    let row_bytes = joined.dims[0] * 2;
+    for turn in 0..turns {
+        for (source, rows) in runs {
+            let len = rows.len() / turns * row_bytes;
+            joined.bytes.extend(&parts.tensor(source).bytes[rows.start * row_bytes + turn * len..][..len]);
+        }
+    }
+    joined.dims = vec![joined.dims[0], joined.bytes.len() / row_bytes];
+    parts.tensors.retain(|part| runs.iter().all(|(source, _)| part.name != *source));
+    parts.tensors.push(joined);
+}
+
+#[test]
+fn the_tensors_of_older_converters_give_the_same_bits() {
+    let fused_delta = |parts: &mut Parts| {
+        let (qkv, gate) = ("blk.0.attn_qkv.weight", "blk.0.attn_gate.weight");
+        interleave(parts, &[(qkv, 0..32), (qkv, 32..64), (qkv, 64..160), (gate, 0..96)], 2, "blk.0.ssm_in.weight");
+    };
+    let joined_latent = |parts: &mut Parts| {
+        for layer in 0..2 {
+            let [keys, values, joined] = ["k_b", "v_b", "kv_b"].map(|part| format!("blk.{layer}.attn_{part}.weight"));
+            let bytes = &mut parts.tensor(&keys).bytes;
+            let transposed = (0..4 * 32 * 32).map(|at| at / 1024 * 1024 + at % 32 * 32 + at / 32 % 32);
+            *bytes = transposed.flat_map(|at| [bytes[2 * at], bytes[2 * at + 1]]).collect();
+            interleave(parts, &[(&keys, 0..128), (&values, 0..64)], 4, &joined);
+        }
+        let usual = parts.metadata.iter().filter(|(key, _)| !key.ends_with("_length") || !key.contains("attention"));
+        parts.metadata = usual.map(|(key, value)| (key.replace("_mla", ""), value.clone())).collect();
+    };
+    for (name, change) in [("qwen3next", &fused_delta as &dyn Fn(&mut Parts)), ("deepseek2", &joined_latent)] {
+        let name = format!("oracle/{name}.gguf");
+        let [old, new] = [&altered(&name, change), &*fixture(&name)]
+            .map(|path| logit_bits(&load(path, |_| ()).unwrap(), &common::ids(20)));
+        assert!(old == new, "{name}");
+    }
+}
+
+#[test]
+fn yarns_attention_factor_counts_only_where_the_first_release_wrote_it() {
+    let (ids, key) = (common::ids(20), "qwen3.rope.scaling.yarn_attn_factor");
+    let logits =
+        |change: &dyn Fn(&mut Parts)| logit_bits(&load(&altered("oracle/qwen3.gguf", change), |_| ()).unwrap(), &ids);
+    let usual = logits(&|_| ());
+    assert!(logits(&|parts| parts.metadata.insert(key, 0.5_f32)) == usual);
+    let before_the_name = |parts: &mut Parts| {
+        let rest = parts.metadata.iter().map(|(key, value)| (key, value.clone()));
+        parts.metadata = [(key, Value::F32(0.5))].into_iter().chain(rest).collect();
+    };
+    assert!(logits(&before_the_name) != usual);
+}
+
 #[test]
 fn each_of_granites_scales_and_smollm3s_layer_without_rope_shows_in_the_error() {
-    let error_of = |name: &str, change: &dyn Fn(&mut common::Parts)| {
-        let ((ids, expected), file) = (oracle(name), altered(&format!("oracle/{name}.gguf"), change));
-        relative_error(&logit_bits(&load(&file, |_| ()).unwrap(), &ids), &expected)
-    };
     let changes: [(&str, Value); 5] = [
         ("attention.scale", 0.25_f32.into()),
         ("embedding_scale", 1.0_f32.into()),
@@ -63,7 +198,7 @@ fn each_of_granites_scales_and_smollm3s_layer_without_rope_shows_in_the_error() 
         let error = error_of("granite", &|parts| parts.metadata.insert(format!("granite.{key}"), value.clone()));
         assert!(error > 2.0 * TOLERANCE, "{key}: {error}");
     }
-    let as_llama = |parts: &mut common::Parts| {
+    let as_llama = |parts: &mut Parts| {
         parts.metadata =
             parts.metadata.iter().map(|(key, value)| (key.replace("smollm3", "llama"), value.clone())).collect();
         parts.metadata.insert("general.architecture", "llama");
@@ -139,10 +274,12 @@ fn embeddings_stand_in_for_tokens_with_no_further_scale() {
 
 #[test]
 fn an_8_bit_cache_stays_close() {
-    let (ids, expected) = oracle("llama");
-    let model = load(&fixture("oracle/llama.gguf"), |options| options.kv_type = widelane::KvType::Q8).unwrap();
-    let error = relative_error(&logit_bits(&model, &ids), &expected);
-    assert!((TOLERANCE / 4.0..0.02).contains(&error), "{error}");
+    for name in ["llama", "deepseek2"] {
+        let ((ids, expected), path) = (oracle(name), fixture(&format!("oracle/{name}.gguf")));
+        let model = load(&path, |options| options.kv_type = widelane::KvType::Q8).unwrap();
+        let error = relative_error(&logit_bits(&model, &ids), &expected);
+        assert!((TOLERANCE / 4.0..0.02).contains(&error), "{name}: {error}");
+    }
 }
 
 #[test]
@@ -150,12 +287,8 @@ fn draft_blocks_at_the_end_are_skipped() {
     let file = altered("oracle/qwen35.gguf", |parts| {
         parts.metadata.insert("qwen35.block_count", 3_u32);
         parts.metadata.insert("qwen35.nextn_predict_layers", 1_u32);
-        let draft = common::Part {
-            name: "blk.2.nextn.enorm.weight".into(),
-            dims: vec![8],
-            ty: TensorType::F32,
-            bytes: vec![1; 32],
-        };
+        let draft =
+            Part { name: "blk.2.nextn.enorm.weight".into(), dims: vec![8], ty: TensorType::F32, bytes: vec![1; 32] };
         parts.tensors.push(draft);
     });
     let (ids, expected) = oracle("qwen35");

@@ -60,6 +60,22 @@ fn each_family_converts_as_in_llama_cpp() {
         "granite",
         "granitemoe",
         "granitemoe-shared",
+        "qwen3next",
+        "qwen3vl",
+        "qwen3vlmoe",
+        "phi3",
+        "mistral3",
+        "gpt-oss",
+        "lfm2",
+        "lfm2moe",
+        "deepseek2",
+        "deepseek2-lite",
+        "deepseek2-glm",
+        "granitehybrid",
+        "nemotron_h",
+        "nemotron_h_moe",
+        "gemma3",
+        "gpt-oss-mxfp4",
     ] {
         let folder = tempdir().unwrap();
         let ours = convert(&fixture(case), &folder, FileType::F32).unwrap();

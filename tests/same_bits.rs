@@ -7,8 +7,24 @@ use common::{EVERY_TYPE, bits, fixture, ids, load, logit_bits};
 use sha2::{Digest, Sha256};
 use widelane::{Isa, KvType, Logits, Model, Sequence, Step};
 
-/// One of each kind of state: recurrent, a full cache, and windows with shared caches; and experts.
-const MODELS: [&str; 4] = [EVERY_TYPE, "oracle/qwen35moe.gguf", "oracle/llama.gguf", "oracle/gemma4.gguf"];
+/// One of each kind of state and of router, with the hash of its logits for 600 tokens.
+const GOLDEN: [(&str, &str); 11] = [
+    (EVERY_TYPE, "013b2b1776c13f5c"),
+    ("oracle/qwen35moe.gguf", "9329a45466015eaf"),
+    ("oracle/llama.gguf", "87af80809466b9cd"),
+    ("oracle/gemma4.gguf", "50484eb8b343b73b"),
+    ("oracle/smollm3.gguf", "fcde219a2b55f6f5"),
+    ("oracle/granitemoe-shared.gguf", "4810fc552eca2cb5"),
+    ("oracle/gpt-oss.gguf", "H1"),
+    ("oracle/lfm2moe.gguf", "H2"),
+    ("oracle/deepseek2.gguf", "H3"),
+    ("oracle/nemotron_h_moe.gguf", "H4"),
+    ("oracle/mistral3.gguf", "H5"),
+];
+
+fn models() -> impl Iterator<Item = &'static str> {
+    GOLDEN.into_iter().map(|(name, _)| name)
+}
 
 fn feed(model: &Model, sequence: &mut Sequence, tokens: &[u32]) -> Vec<u32> {
     let mut logits = Vec::new();
@@ -19,9 +35,7 @@ fn feed(model: &Model, sequence: &mut Sequence, tokens: &[u32]) -> Vec<u32> {
 /// A change of these hashes is a change of the arithmetic, which plugins and stored caches depend on.
 #[test]
 fn six_hundred_tokens_have_the_golden_hash_everywhere() {
-    let golden = ["013b2b1776c13f5c", "9329a45466015eaf", "87af80809466b9cd", "50484eb8b343b73b"];
-    let later = [("oracle/smollm3.gguf", "fcde219a2b55f6f5"), ("oracle/granitemoe-shared.gguf", "4810fc552eca2cb5")];
-    for (name, golden) in MODELS.into_iter().zip(golden).chain(later) {
+    for (name, golden) in GOLDEN {
         let by_isa = Isa::available().into_iter().map(|isa| (Some(isa), 512, 2));
         let by_schedule = [1, 7, 512].into_iter().flat_map(|batch| [1, 2, 3].map(|threads| (None, batch, threads)));
         for (isa, batch, threads) in by_isa.chain(by_schedule).chain([(Some(Isa::Scalar), 1, 1)]) {
@@ -44,7 +58,7 @@ fn sequences_in_one_batch_do_not_touch_each_other() {
         (9..80, Logits::None),
         (5..25, Logits::All),
     ];
-    for name in MODELS {
+    for name in models() {
         let model = load(&fixture(name), |options| options.batch = 50).unwrap();
         let mut sequences: Vec<_> = wanted.iter().map(|_| model.sequence()).collect();
         let steps = sequences.iter_mut().zip(&wanted);
@@ -63,7 +77,7 @@ fn sequences_in_one_batch_do_not_touch_each_other() {
 #[test]
 fn checkpoints_and_cuts_continue_as_if_nothing_had_followed() {
     let (tokens, detour) = (ids(200), [7; 90]);
-    for name in MODELS {
+    for name in models() {
         let model = load(&fixture(name), |_| ()).unwrap();
         let (straight, mut sequence) = (logit_bits(&model, &tokens), model.sequence());
         feed(&model, &mut sequence, &tokens[..150]);
@@ -71,10 +85,14 @@ fn checkpoints_and_cuts_continue_as_if_nothing_had_followed() {
         feed(&model, &mut sequence, &detour);
         assert!(straight.ends_with(&feed(&model, &mut checkpoint, &tokens[150..])), "{name}");
 
-        let recurrent = name == EVERY_TYPE || name.contains("qwen35");
+        let recurrent = [EVERY_TYPE, "qwen35", "lfm2", "nemotron"].iter().any(|part| name.contains(part));
         assert_eq!(sequence.truncate(150), !recurrent, "{name}");
         assert!(recurrent || straight.ends_with(&feed(&model, &mut sequence, &tokens[150..])), "{name}");
-        assert_eq!(sequence.can_truncate(10), name.contains("llama"), "{name}");
+        assert_eq!(
+            sequence.can_truncate(10),
+            !recurrent && !name.contains("gemma") && !name.contains("gpt-oss"),
+            "{name}"
+        );
     }
 }
 
@@ -100,7 +118,7 @@ fn weights_that_do_not_fit_in_memory_run_from_the_file() {
 
 #[test]
 fn a_mixture_with_room_for_some_experts_has_the_same_bits() {
-    for name in ["qwen3moe", "gemma4-experts"] {
+    for name in ["qwen3moe", "gemma4-experts", "nemotron_h_moe"] {
         let path = fixture(&format!("oracle/{name}.gguf"));
         let roomy = load(&path, |options| options.context = Some(300)).unwrap();
         let need = widelane::report::MemoryNeed::of(roomy.file(), roomy.options()).unwrap();

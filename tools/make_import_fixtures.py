@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from oracle import MODELS, build, converter_of, save, settings_of
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
 
@@ -72,6 +73,43 @@ CASES: dict[str, tuple[str, str, Fields]] = {
     "granitemoe": ("granitemoe", "gpt-2", GRANITE_MOE),
     "granitemoe-shared": ("granitemoeshared", "gpt-2", GRANITE_MOE | {"shared_intermediate_size": 6}),
 }
+# The other families take the oracle's configuration, with these sizes where it has them.
+SMALL: Fields = {
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 4,
+    "moe_intermediate_size": 4,
+    "shared_expert_intermediate_size": 6,
+    "shared_intermediate_size": 6,
+    "moe_shared_expert_intermediate_size": 6,
+    "moe_latent_size": 6,
+    "head_dim": 8,
+    "kv_lora_rank": 6,
+    "qk_nope_head_dim": 3,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 5,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 4,
+    "mamba_d_state": 4,
+}
+WIDER = {"phi3": 32, "granitehybrid": 32, "lfm2": 16, "lfm2moe": 16}
+for case in """qwen3next qwen3vl qwen3vlmoe phi3 mistral3 gpt-oss lfm2 lfm2moe deepseek2 deepseek2-lite deepseek2-glm
+        granitehybrid nemotron_h nemotron_h_moe gemma3""".split():
+    case_type, own = MODELS[case]
+    sizes = {key: SMALL[key] for key in own.keys() & SMALL.keys()}
+    CASES[case] = (case_type, "gpt-2", own | sizes | {"hidden_size": WIDER.get(case, 8)})
+CASES["gpt-oss-mxfp4"] = ("gpt_oss", "gpt-2", CASES["gpt-oss"][2] | {"hidden_size": 32, "intermediate_size": 64})
+
+
+def quantise_experts(folder: Path) -> None:
+    """Replace gpt-oss's experts by random MXFP4 ones, laid out as in the published checkpoints."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        count, depth, rows = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (count, rows, depth // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 128, (count, rows, depth // 32), dtype=torch.uint8)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
 def save_tokenizer(pre: str, folder: Path) -> None:
@@ -97,8 +135,7 @@ def save_tokenizer(pre: str, folder: Path) -> None:
 
 
 def convert(folder: Path, architecture: str, pre: str) -> None:
-    conversion, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
-    base = conversion.get_model_class(architecture)
+    base, gguf = converter_of(architecture), importlib.import_module("gguf")
     overrides = {
         "model_arch": base.model_arch,
         "no_mtp": True,
@@ -106,7 +143,8 @@ def convert(folder: Path, architecture: str, pre: str) -> None:
         "get_vocab_base_pre": lambda self, tokenizer: pre,
     }
     converter = type("Converter", (base,), overrides)
-    converter(folder, gguf.LlamaFileType.ALL_F32, folder.with_suffix(".gguf"), model_name=folder.name).write()
+    out, f32 = folder.with_suffix(".gguf"), gguf.LlamaFileType.ALL_F32
+    converter(folder, f32, out, model_name=folder.name, hparams=settings_of(folder)).write()
 
 
 def main() -> None:
@@ -117,12 +155,14 @@ def main() -> None:
         folder = OUT / name
         shutil.rmtree(folder, ignore_errors=True)
         dtype = {"llama": torch.float32, "qwen2": torch.float16}.get(name, torch.bfloat16)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **BASE | fields), dtype=dtype)
-        for weight in model.parameters():
-            weight.data.normal_()
-        model.save_pretrained(folder, max_shard_size="6KB" if name == "llama" else "1MB")
+        model = build(model_type, BASE | fields, dtype)
+        for weight in model.state_dict().values():
+            weight.normal_()
+        save(model, folder, max_shard_size="6KB" if name == "llama" else "1MB")
         if name == "qwen35moe":  # experts fused into one tensor, as in the published checkpoints
             save_file(model.state_dict(), folder / "model.safetensors")
+        if name == "gpt-oss-mxfp4":
+            quantise_experts(folder)
         (folder / "generation_config.json").unlink()
         save_tokenizer(pre, folder)
         convert(folder, type(model).__name__, pre)

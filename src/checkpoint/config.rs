@@ -29,6 +29,28 @@ impl Size {
     }
 }
 
+/// The language model's fields that are not null, as a JSON object.
+pub struct Fields(pub Json);
+
+impl Fields {
+    pub fn default_to(&mut self, name: &str, value: impl Into<Json>) {
+        if self.0[name].is_null() {
+            self.0[name] = value.into();
+        }
+    }
+
+    /// Makes `other` stand for the field `usual` where that is absent.
+    pub fn alias(&mut self, usual: &str, other: &str) {
+        if let Some(value) = self.0.get(other).cloned() {
+            self.default_to(usual, value);
+        }
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.0.as_object_mut().map(|fields| fields.remove(name));
+    }
+}
+
 /// The fields have transformers' names.
 #[derive(Deserialize)]
 pub struct Config {
@@ -47,7 +69,7 @@ pub struct Config {
     use_sliding_window: Option<bool>,
 
     #[serde(skip)]
-    pub(super) rope: Rope,
+    pub rope: Rope,
     /// All the fields that are not null.
     #[serde(skip)]
     fields: Json,
@@ -59,12 +81,18 @@ pub struct Config {
 impl Config {
     /// Also finds, among those that are `known`, the conversion for its `model_type`.
     pub(super) fn read<'a>(checkpoint: &Checkpoint, known: &[&'a Conversion]) -> Result<(&'a Conversion, Self)> {
-        let fields = language_model_fields(checkpoint.json(CONFIG)?);
+        // Python writes a limit that is no limit in this way, which is not JSON.
+        let text = checkpoint.text(CONFIG)?.replace("Infinity", "null");
+        let fields =
+            language_model_fields(serde_json::from_str(&text).map_err(|error| checkpoint.damaged(CONFIG, error))?);
         let model_type = fields["model_type"].as_str().unwrap_or("unnamed").trim_end_matches("_text");
         let Some(&conversion) = known.iter().find(|conversion| conversion.model_type == model_type) else {
             let known: Vec<&str> = known.iter().map(|conversion| conversion.model_type).collect();
             return Err(unsupported(format!("the model type {model_type} (only {})", known.join(", "))));
         };
+        let mut fields = Fields(fields);
+        (conversion.adapt)(&mut fields);
+        let Fields(fields) = fields;
         if fields.get("quantization_config").or(fields.get("quantization")).is_some() {
             return Err(unsupported("weights that are already quantised, as by GPTQ, AWQ, FP8 or MLX"));
         }
@@ -88,6 +116,27 @@ impl Config {
     /// Null if it is absent.
     pub fn field(&self, name: &str) -> &Json {
         &self.fields[name]
+    }
+
+    /// Fails unless the field is absent or has the `only` value that can be converted.
+    pub fn require(&self, name: &str, only: impl Into<Json>) -> Result<()> {
+        match self.field(name) {
+            value if value.is_null() || *value == only.into() => Ok(()),
+            value => Err(unsupported(format!("a model whose {name} is {value}"))),
+        }
+    }
+
+    /// For each layer, whether the list `name` gives it one of these `kinds`.
+    pub fn layers_of_kind(&self, name: &str, kinds: &[&str]) -> Result<Vec<bool>> {
+        let list = self.field(name).as_array().filter(|list| list.len() == self.num_hidden_layers.get());
+        let list = list.ok_or_else(|| contradiction(&format!("{name} must have num_hidden_layers items")))?;
+        Ok(list.iter().map(|kind| kinds.iter().any(|wanted| kind == wanted)).collect())
+    }
+
+    pub fn feed_forward_width(&self) -> Result<usize> {
+        self.intermediate_size
+            .map(Size::get)
+            .ok_or_else(|| Error::BadModel(format!("{CONFIG} lacks intermediate_size")))
     }
 
     pub fn kv_heads(&self) -> usize {
@@ -115,6 +164,7 @@ fn language_model_fields(mut fields: Map<String, Json>) -> Json {
     // Some files give the count under both of its names.
     if fields.contains_key("num_local_experts") {
         fields.remove("num_experts");
+        fields.remove("n_routed_experts");
     }
     Json::Object(fields)
 }

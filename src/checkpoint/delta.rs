@@ -7,6 +7,8 @@ use super::weights::View;
 use super::{Config, Layout, ModelKeys, Size};
 use crate::Result;
 
+const FUSED_INPUT: &str = "linear_attn.in_proj_qkvz.weight";
+
 #[derive(Deserialize)]
 pub struct DeltaSizes {
     linear_conv_kernel_dim: Size,
@@ -65,8 +67,11 @@ impl Layout<'_> {
         let (queries_and_keys, values) = (2 * key_heads * delta.linear_key_head_dim.get(), heads * head_len);
         let channels = queries_and_keys + values;
 
-        // The checkpoint keeps together the value heads that share a key head. In GGUF, head h uses h mod `key_heads`.
-        let source_head = move |head: usize| head % key_heads * (heads / key_heads) + head / key_heads;
+        // The checkpoint keeps together the value heads that share a key head. So does Qwen3-Next's GGUF, whose
+        // projections are fused; in the others, head h uses key head h mod `key_heads`.
+        let fused = self.has(FUSED_INPUT);
+        let source_head =
+            move |head: usize| if fused { head } else { head % key_heads * (heads / key_heads) + head / key_heads };
         let source_channel = move |channel: usize| match channel.checked_sub(queries_and_keys) {
             Some(value) => queries_and_keys + source_head(value / head_len) * head_len + value % head_len,
             None => channel,
@@ -74,10 +79,16 @@ impl Layout<'_> {
         let by_head = |view: View, row_len| view.gather(row_len, source_head);
 
         let by_channel = |view: View, row_len| view.gather(row_len, source_channel);
-        self.linear("linear_attn.in_proj_qkv", "attn_qkv", [channels, hidden], by_channel)?;
-        self.linear("linear_attn.in_proj_z", "attn_gate", [values, hidden], |view, len| by_head(view, len * head_len))?;
-        self.linear("linear_attn.in_proj_a", "ssm_alpha", [heads, hidden], by_head)?;
-        self.linear("linear_attn.in_proj_b", "ssm_beta", [heads, hidden], by_head)?;
+        if fused {
+            self.split_by_key_head(key_heads, queries_and_keys / 2, values)?;
+            self.matrix("linear_attn.in_proj_ba", "ssm_ba", [2 * heads, hidden])?;
+        } else {
+            self.linear("linear_attn.in_proj_qkv", "attn_qkv", [channels, hidden], by_channel)?;
+            let by_value_head = |view, len| by_head(view, len * head_len);
+            self.linear("linear_attn.in_proj_z", "attn_gate", [values, hidden], by_value_head)?;
+            self.linear("linear_attn.in_proj_a", "ssm_alpha", [heads, hidden], by_head)?;
+            self.linear("linear_attn.in_proj_b", "ssm_beta", [heads, hidden], by_head)?;
+        }
         let convolution = self.take("linear_attn.conv1d.weight", &[channels, 1, taps])?;
         self.push("ssm_conv1d.weight", by_channel(convolution, taps).reshape(&[channels, taps]), None);
         let log_decay = self.take("linear_attn.A_log", &[heads])?;
@@ -88,6 +99,23 @@ impl Layout<'_> {
         let output = self.take("linear_attn.out_proj.weight", &[hidden, values])?;
         let by_column = move |run: usize| run / heads * heads + source_head(run % heads);
         self.push("ssm_out.weight", output.gather(head_len, by_column), None);
+        Ok(())
+    }
+
+    /// The fused matrix has the first key head's query, key, values and gates, and then the next one's. `keys` and
+    /// `values` count the rows of all the heads.
+    fn split_by_key_head(&mut self, key_heads: usize, keys: usize, values: usize) -> Result<()> {
+        let (hidden, key_len, values_len) = (self.hidden, keys / key_heads, values / key_heads);
+        let fused = self.take(FUSED_INPUT, &[2 * keys + 2 * values, hidden])?;
+        let source =
+            move |row: usize, start: usize, len: usize| row / len * 2 * (key_len + values_len) + start + row % len;
+        let channel = move |row: usize| match row.checked_sub(2 * keys) {
+            Some(value) => source(value, 2 * key_len, values_len),
+            None => source(row % keys, row / keys * key_len, key_len),
+        };
+        self.push("attn_qkv.weight", fused.clone().gather(hidden, channel).reshape(&[2 * keys + values, hidden]), None);
+        let gates = fused.gather(hidden, move |row| source(row, 2 * key_len + values_len, values_len));
+        self.push("attn_gate.weight", gates.reshape(&[values, hidden]), None);
         Ok(())
     }
 }

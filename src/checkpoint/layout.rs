@@ -2,20 +2,24 @@
 //!
 //! Shapes here are in the checkpoint's order, with the length of a row last.
 
-use super::config::{CONFIG, Config};
+use super::config::Config;
 use super::weights::{View, Weights};
 use super::{SourceTensor, unsupported};
+use crate::Result;
 use crate::cpu::Pairing;
 use crate::gguf::{TensorInfo, TensorType};
-use crate::{Error, Result};
 
 /// Takes a checkpoint's tensors, checking each shape against its configuration.
 pub struct Layout<'a> {
     pub config: &'a Config,
     /// What turns a norm's stored values into its gains, where they differ.
     pub adjust_gain: Option<fn(f32) -> f32>,
-    pub(super) hidden: usize,
-    weights: Weights,
+    /// What GGUF calls the last norm.
+    pub final_norm: &'static str,
+    /// Whether FFNs and experts have a gate.
+    pub gated: bool,
+    pub hidden: usize,
+    pub(super) weights: Weights,
     tensors: Vec<SourceTensor>,
     /// While this is set, names are within that layer.
     layer: Option<usize>,
@@ -25,7 +29,29 @@ const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 impl<'a> Layout<'a> {
     pub(super) fn new(config: &'a Config, weights: Weights) -> Self {
-        Self { config, adjust_gain: None, hidden: config.hidden_size.get(), weights, tensors: Vec::new(), layer: None }
+        let hidden = config.hidden_size.get();
+        Self {
+            config,
+            adjust_gain: None,
+            final_norm: "output_norm",
+            gated: true,
+            hidden,
+            weights,
+            tensors: Vec::new(),
+            layer: None,
+        }
+    }
+
+    /// Gives a family's tensors the usual names. Each pair is a part of a name, and what replaces it.
+    pub fn rename(&mut self, pairs: &[(&str, &str)]) {
+        self.weights.rename(|name| Some(pairs.iter().fold(name, |name, (own, usual)| name.replace(own, usual))));
+    }
+
+    /// Leaves out the layers after the last, which are draft blocks.
+    pub fn drop_draft_layers(&mut self) {
+        let layers = self.config.num_hidden_layers.get();
+        let layer_of = |name: &str| name.strip_prefix("layers.")?.split('.').next()?.parse::<usize>().ok();
+        self.weights.rename(|name| layer_of(&name).is_none_or(|layer| layer < layers).then_some(name));
     }
 
     /// Fails if the model would compute something else for want of what was not taken.
@@ -40,15 +66,19 @@ impl<'a> Layout<'a> {
 
     /// The embeddings; each layer's first norm, and what `layer` takes of it; and the last norm and the head.
     pub fn stack(&mut self, layer: impl Fn(&mut Self, usize) -> Result<()>) -> Result<()> {
+        self.stack_with_first_norm("input_layernorm", layer)
+    }
+
+    pub fn stack_with_first_norm(&mut self, norm: &str, layer: impl Fn(&mut Self, usize) -> Result<()>) -> Result<()> {
         let table = [self.config.vocab_size.get(), self.hidden];
         self.copy("embed_tokens.weight", "token_embd.weight", &table)?;
         for index in 0..self.config.num_hidden_layers.get() {
             self.layer = Some(index);
-            self.norm("input_layernorm", "attn_norm", self.hidden)?;
+            self.norm(norm, "attn_norm", self.hidden)?;
             layer(self, index)?;
         }
         self.layer = None;
-        self.norm("norm", "output_norm", self.hidden)?;
+        self.norm("norm", self.final_norm, self.hidden)?;
         if self.has("lm_head.weight") || self.config.tie_word_embeddings == Some(false) {
             self.copy("lm_head.weight", "output.weight", &table)?;
         }
@@ -92,29 +122,61 @@ impl<'a> Layout<'a> {
     }
 
     pub fn dense_ffn(&mut self) -> Result<()> {
-        let lacking = || Error::BadModel(format!("{CONFIG} lacks intermediate_size"));
-        self.ffn("mlp", "", self.config.intermediate_size.ok_or_else(lacking)?.get())
+        self.ffn("mlp", "", self.config.feed_forward_width()?)
     }
 
-    pub(super) fn ffn(&mut self, from: &str, suffix: &str, width: usize) -> Result<()> {
-        for (role, shape) in projections(width, self.hidden) {
-            self.linear(&format!("{from}.{role}_proj"), &format!("ffn_{role}{suffix}"), shape, unchanged)?;
+    /// An FFN, with a gate if the model's FFNs have one.
+    pub fn ffn(&mut self, from: &str, suffix: &str, width: usize) -> Result<()> {
+        for (role, shape) in self.projections(width, self.hidden) {
+            self.matrix(&format!("{from}.{role}_proj"), &format!("ffn_{role}{suffix}"), shape)?;
         }
         Ok(())
     }
 
     /// Adds the tensor that stands for Llama 3's rope scaling, if the model has that.
     pub fn rope_divisors(&mut self) {
-        let Some(divisors) = self.config.rope.frequency_divisors(self.config.head_dim()) else { return };
-        let info = TensorInfo::new(ROPE_DIVISORS, &[divisors.len()], TensorType::F32);
-        let read_at = Box::new(move |offset: usize, out: &mut [u8]| {
-            out.copy_from_slice(&bytemuck::cast_slice(&divisors)[offset..][..out.len()]);
-            Ok(())
-        });
-        self.tensors.push(SourceTensor { info, read_at, adjust: None });
+        if let Some(divisors) = self.config.rope.frequency_divisors(self.config.head_dim()) {
+            self.constants(ROPE_DIVISORS, divisors);
+        }
     }
 
-    /// A matrix, and its bias if there is one. `order_rows` is given each of them and the length of its rows.
+    /// Adds a tensor whose values come from the configuration.
+    pub fn constants(&mut self, name: &str, values: Vec<f32>) {
+        let info = TensorInfo::new(name, &[values.len()], TensorType::F32);
+        let read_at = Box::new(move |offset: usize, out: &mut [u8]| {
+            out.copy_from_slice(&bytemuck::cast_slice(&values)[offset..][..out.len()]);
+            Ok(())
+        });
+        self.tensors.push(SourceTensor { info, read_at, adjust: None, keeps_type: false });
+    }
+
+    /// A matrix, and its bias if there is one.
+    pub fn matrix(&mut self, from: &str, to: &str, shape: [usize; 2]) -> Result<()> {
+        self.linear(from, to, shape, unchanged)
+    }
+
+    /// A convolution of each channel, and its bias if there is one.
+    pub fn convolution(&mut self, from: &str, to: &str, channels: usize, taps: usize) -> Result<()> {
+        let weights = self.take(&format!("{from}.weight"), &[channels, 1, taps])?;
+        self.push(&format!("{to}.weight"), weights.reshape(&[channels, taps]), None);
+        self.copy_if_present(&format!("{from}.bias"), &format!("{to}.bias"), &[channels])
+    }
+
+    pub fn copy_if_present(&mut self, from: &str, to: &str, shape: &[usize]) -> Result<()> {
+        if self.has(from) { self.copy(from, to, shape) } else { Ok(()) }
+    }
+
+    /// The roles and shapes of an FFN's matrices.
+    pub(super) fn projections(
+        &self,
+        width: usize,
+        hidden: usize,
+    ) -> impl Iterator<Item = (&'static str, [usize; 2])> + use<> {
+        let all = [("gate", [width, hidden]), ("up", [width, hidden]), ("down", [hidden, width])];
+        all.into_iter().skip(usize::from(!self.gated))
+    }
+
+    /// As [`matrix`](Self::matrix). `order_rows` is given each of them and the length of its rows.
     pub(super) fn linear(
         &mut self,
         from: &str,
@@ -131,7 +193,7 @@ impl<'a> Layout<'a> {
         Ok(())
     }
 
-    fn norm(&mut self, from: &str, to: &str, len: usize) -> Result<()> {
+    pub fn norm(&mut self, from: &str, to: &str, len: usize) -> Result<()> {
         let view = self.take(&format!("{from}.weight"), &[len])?;
         self.push(&format!("{to}.weight"), view, self.adjust_gain);
         Ok(())
@@ -143,15 +205,15 @@ impl<'a> Layout<'a> {
         Ok(())
     }
 
-    fn source_name(&self, name: &str) -> String {
+    pub(super) fn source_name(&self, name: &str) -> String {
         self.layer.map_or_else(|| name.to_owned(), |layer| format!("layers.{layer}.{name}"))
     }
 
-    pub(super) fn has(&self, name: &str) -> bool {
+    pub fn has(&self, name: &str) -> bool {
         self.weights.has(&self.source_name(name))
     }
 
-    pub(super) fn take(&mut self, name: &str, shape: &[usize]) -> Result<View> {
+    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<View> {
         self.weights.take(&self.source_name(name), shape)
     }
 
@@ -161,14 +223,17 @@ impl<'a> Layout<'a> {
         self.weights.stack(names.map(|name| format!("{prefix}{name}")), shape)
     }
 
-    pub(super) fn push(&mut self, name: &str, view: View, adjust: Option<fn(f32) -> f32>) {
-        let name = self.layer.map_or_else(|| name.to_owned(), |layer| format!("blk.{layer}.{name}"));
-        self.tensors.push(view.into_tensor(name, adjust));
+    pub fn push(&mut self, name: &str, view: View, adjust: Option<fn(f32) -> f32>) {
+        self.push_tensor(view.into_tensor(name.to_owned(), adjust));
     }
-}
 
-pub(super) fn projections(width: usize, hidden: usize) -> [(&'static str, [usize; 2]); 3] {
-    [("gate", [width, hidden]), ("up", [width, hidden]), ("down", [hidden, width])]
+    /// The tensor is named as within its layer.
+    pub(super) fn push_tensor(&mut self, mut tensor: SourceTensor) {
+        if let Some(layer) = self.layer {
+            tensor.info.name = format!("blk.{layer}.{}", tensor.info.name);
+        }
+        self.tensors.push(tensor);
+    }
 }
 
 fn unchanged(view: View, _row_len: usize) -> View {

@@ -7,7 +7,9 @@ mod delta;
 mod experts;
 mod generation;
 mod layout;
+mod mamba;
 mod model_keys;
+mod mxfp4;
 mod rope;
 mod source;
 mod vocabulary;
@@ -18,15 +20,16 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-pub use self::config::{CONFIG, Config, Size};
+pub use self::config::{CONFIG, Config, Fields, Size};
 pub use self::delta::DeltaSizes;
-pub use self::experts::ExpertSizes;
+pub use self::experts::{ExpertSizes, RoutingRule};
 pub use self::generation::GENERATION;
 pub use self::layout::Layout;
+pub use self::mamba::MambaSizes;
 pub use self::model_keys::ModelKeys;
 pub use self::source::{Source, SourceTensor};
 use self::weights::Weights;
-pub use self::weights::holds_weights;
+pub use self::weights::{View, holds_weights};
 use crate::{Error, Result};
 
 /// The largest JSON text that is read. The largest tokenizers take about 35 MB.
@@ -38,10 +41,25 @@ pub struct Conversion {
     pub model_type: &'static str,
     /// What GGUF calls it.
     pub architecture: &'static str,
+    /// Gives the fields of `config.json` their usual names and the family's defaults, and removes those that would be
+    /// refused but that the family handles.
+    pub adapt: fn(&mut Fields),
     /// Refuses what would change the model's results and has no key in GGUF.
     pub keys: fn(&Config) -> Result<ModelKeys>,
     /// Takes every tensor.
     pub tensors: fn(&mut Layout<'_>) -> Result<()>,
+}
+
+impl Conversion {
+    /// One whose `config.json` needs no adapting.
+    pub const fn new(
+        model_type: &'static str,
+        architecture: &'static str,
+        keys: fn(&Config) -> Result<ModelKeys>,
+        tensors: fn(&mut Layout<'_>) -> Result<()>,
+    ) -> Self {
+        Self { model_type, architecture, adapt: |_| (), keys, tensors }
+    }
 }
 
 /// The files of a checkpoint, which need not lie in one folder.

@@ -6,6 +6,8 @@ use crate::gguf::{Metadata, Value};
 
 /// Keys without their architecture's prefix.
 pub struct ModelKeys {
+    /// Where the configuration calls for another architecture than the conversion's.
+    pub architecture: Option<&'static str>,
     sizes: Vec<(&'static str, usize)>,
     others: Vec<(&'static str, Value)>,
     /// The sliding window, if the context has been shortened to it.
@@ -19,12 +21,19 @@ impl ModelKeys {
         if rotated_dims(config, 1.0) != config.head_dim() {
             return Err(unsupported("a model of this type with a partial_rotary_factor"));
         }
+        config.rope.require_common()?;
         Self::with_rope(config, window, config.head_dim(), false)
     }
 
+    /// As [`new`](Self::new) with no window, for a family that sees to the rope's unusual settings itself.
+    pub fn with_own_rope(config: &Config) -> Result<Self> {
+        Self::with_rope(config, None, rotated_dims(config, 1.0), false)
+    }
+
     /// As [`new`](Self::new), for a model that rotates part of each head, in sections by which it can also place images.
-    pub fn with_rope_sections(config: &Config, window: Option<usize>) -> Result<Self> {
-        Self::with_rope(config, window, rotated_dims(config, 0.25), true)
+    pub fn with_rope_sections(config: &Config, window: Option<usize>, usual_share: f64) -> Result<Self> {
+        config.rope.require_common()?;
+        Self::with_rope(config, window, rotated_dims(config, usual_share), true)
     }
 
     fn with_rope(config: &Config, window: Option<usize>, rotated: usize, sectioned: bool) -> Result<Self> {
@@ -44,7 +53,7 @@ impl ModelKeys {
         sizes.extend(config.intermediate_size.map(|size| ("feed_forward_length", size.get())));
         let mut others = config.rope.keys(context, sectioned)?;
         others.push(("attention.layer_norm_rms_epsilon", config.rms_norm_eps.into()));
-        Ok(Self { sizes, others, context_cut_to })
+        Ok(Self { architecture: None, sizes, others, context_cut_to })
     }
 
     pub fn set_size(&mut self, key: &'static str, size: usize) {
@@ -55,8 +64,13 @@ impl ModelKeys {
         self.others.push((key, value.into()));
     }
 
+    /// Gives `key` a value for each layer: `size` where it is `present`, and 0 elsewhere.
+    pub fn set_by_layer(&mut self, key: &'static str, size: usize, present: impl IntoIterator<Item = bool>) {
+        self.set(key, Vec::from_iter(present.into_iter().map(|present| if present { size as i32 } else { 0 })));
+    }
+
     pub(super) fn into_metadata(self, architecture: &str) -> Metadata {
-        let mut metadata = Metadata::default();
+        let (architecture, mut metadata) = (self.architecture.unwrap_or(architecture), Metadata::default());
         metadata.insert("general.architecture", architecture);
         metadata.insert("general.type", "model");
         for (key, value) in self.sizes.into_iter().map(|(key, size)| (key, Value::U32(size as u32))).chain(self.others)

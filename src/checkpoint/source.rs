@@ -17,4 +17,6 @@ pub struct SourceTensor {
     pub read_at: ReadAt,
     /// Applied to each value, where GGUF stores a function of the original weight.
     pub adjust: Option<fn(f32) -> f32>,
+    /// Whether it was trained in its quantised type, which no other type would improve on.
+    pub keeps_type: bool,
 }

@@ -17,7 +17,11 @@ const TEMPLATE_IN_JSON: &str = "chat_template.json";
 pub(super) const FILES: [&str; 4] = [TOKENIZER, SETTINGS, TEMPLATE, TEMPLATE_IN_JSON];
 
 /// GGUF names a pre-tokenizer in place of describing it. These are the names of those that split on one pattern.
-const SPLIT_PATTERNS: [(&str, &str); 4] = [
+const SPLIT_PATTERNS: [(&str, &str); 5] = [
+    (
+        "gpt-4o",
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ),
     (
         "llama-bpe",
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -194,7 +198,8 @@ impl Tokenizer {
         kind.ok_or_else(|| {
             let known = SPLIT_PATTERNS.map(|(name, _)| name).join(", ");
             unsupported(format!(
-                "a tokenizer whose normalizer and pre_tokenizer are not those of SentencePiece, gpt-2, smollm, {known}"
+                "a tokenizer whose normalizer and pre_tokenizer are not those of SentencePiece, gpt-2, smollm, \
+                 deepseek-v3, deepseek-llm, {known}"
             ))
         })
     }
@@ -213,7 +218,9 @@ impl Tokenizer {
         let learnt = self.model.vocab.iter().map(|(text, &id)| {
             (id, text, if self.model.byte_fallback && is_byte(text) { TokenType::Byte } else { TokenType::Normal })
         });
-        let added = self.added_tokens.iter().map(|AddedToken { id, content, special }| {
+        // Gemma 3's smallest models list a token for images just past their embeddings.
+        let is_usable = |token: &&AddedToken| token.id != size || token.content != "<image_soft_token>";
+        let added = self.added_tokens.iter().filter(is_usable).map(|AddedToken { id, content, special }| {
             // Qwen leaves markers such as <|fim_prefix|> unflagged, and users' text must not be able to spell them.
             let marker = ["<|", "<｜"].iter().any(|start| content.starts_with(start))
                 && ["|>", "｜>"].iter().any(|end| content.ends_with(end));
@@ -252,11 +259,31 @@ fn byte_level_name(splitters: &[&Json]) -> Option<&'static str> {
     match (before, last["use_regex"] != false) {
         ([], true) => Some("gpt-2"),
         ([digits], true) if digits["type"] == "Digits" && digits["individual_digits"] == true => Some("smollm"),
-        ([split], false) if split["behavior"] == "Isolated" => {
+        // DeepSeek's long patterns are known by the short ones beside them.
+        ([numbers, ideographs, _], false)
+            if is_split_by(numbers, r"\p{N}{1,3}") && is_split_by(ideographs, "[一-龥\u{3040}-ゟ゠-ヿ]+") =>
+        {
+            Some("deepseek-v3")
+        }
+        ([line_ends, _, _, last_space, _, digits], false)
+            if is_split_by(line_ends, "[\r\n]") && is_split_by(last_space, r"\s+$") && digits["type"] == "Digits" =>
+        {
+            Some("deepseek-llm")
+        }
+        ([split], false) if keeps_matches_apart(split) => {
             SPLIT_PATTERNS.iter().find(|(_, pattern)| split["pattern"]["Regex"] == *pattern).map(|(name, _)| *name)
         }
         _ => None,
     }
+}
+
+fn is_split_by(step: &Json, pattern: &str) -> bool {
+    keeps_matches_apart(step) && step["pattern"]["Regex"] == pattern
+}
+
+/// Removing what a pattern does not match is the same where it matches everything.
+fn keeps_matches_apart(step: &Json) -> bool {
+    step["behavior"] == "Isolated" || step["behavior"] == "Removed" && step["invert"] == true
 }
 
 /// Whether a space is put before the text, or `None` if the steps do more than SentencePiece does.
@@ -265,6 +292,8 @@ fn sentencepiece_prefix(normalizers: &[&Json], splitters: &[&Json]) -> Option<bo
     match (normalizers, splitters) {
         ([prepend, replace], []) if prepend["prepend"] == "▁" && marks_spaces(replace) => Some(true),
         ([replace], []) if marks_spaces(replace) => Some(false),
+        // Gemma then splits at spaces, of which there are none left.
+        ([replace], [split]) if marks_spaces(replace) && split["pattern"]["String"] == " " => Some(false),
         ([], [metaspace]) if metaspace["replacement"] == "▁" && metaspace["split"] == false => {
             Some(metaspace["prepend_scheme"] != "never")
         }

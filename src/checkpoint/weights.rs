@@ -6,6 +6,7 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use memmap2::Mmap;
 use safetensors::Dtype;
 use serde::Deserialize;
 
@@ -17,6 +18,10 @@ use crate::{Error, Result};
 
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 const SINGLE_FILE: &str = "model.safetensors";
+
+/// What may stand before the names of the language model's tensors, in this order.
+const PREFIXES: [&str; 4] = ["model.", "language_model.", "model.", "backbone."];
+const UNUSED_PARTS: [&str; 4] = ["visual.", "vision_tower.", "multi_modal_projector.", "mtp."];
 
 /// Whether `name` may be a file of weights. Mistral's repositories hold a second copy called `consolidated`.
 pub fn holds_weights(name: &str) -> bool {
@@ -80,9 +85,9 @@ impl Weights {
 
         let file = Arc::new((file, path.to_owned()));
         for (name, info) in header.tensors() {
-            let name = name.trim_start_matches("model.").trim_start_matches("language_model.");
+            let name = PREFIXES.iter().fold(name.as_str(), |name, prefix| name.trim_start_matches(prefix));
             // The image encoder, the draft blocks and tables that are computed again are not needed.
-            if name.starts_with("visual.") || name.starts_with("mtp.") || name.ends_with("rotary_emb.inv_freq") {
+            if UNUSED_PARTS.iter().any(|part| name.starts_with(part)) || name.ends_with("rotary_emb.inv_freq") {
                 continue;
             }
             let offset = 8 + header_len + info.data_offsets.0 as u64;
@@ -98,8 +103,29 @@ impl Weights {
         self.0.contains_key(name)
     }
 
-    /// Takes the tensor `name`, which must have `shape` (the row length last).
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.0.get(name).map(|stored| stored.shape.as_slice())
+    }
+
+    /// Gives each tensor the name that `rename` returns, or drops it.
+    pub fn rename(&mut self, rename: impl Fn(String) -> Option<String>) {
+        self.0 = std::mem::take(&mut self.0).into_iter().filter_map(|(name, at)| Some((rename(name)?, at))).collect();
+    }
+
+    /// Takes the tensor of floats `name`, which must have `shape` (the row length last).
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<View> {
+        self.take_as(
+            name,
+            shape,
+            &[(Dtype::F32, TensorType::F32), (Dtype::F16, TensorType::F16), (Dtype::BF16, TensorType::BF16)],
+        )
+    }
+
+    pub fn take_bytes(&mut self, name: &str, shape: &[usize]) -> Result<View> {
+        self.take_as(name, shape, &[(Dtype::U8, TensorType::I8)])
+    }
+
+    fn take_as(&mut self, name: &str, shape: &[usize], types: &[(Dtype, TensorType)]) -> Result<View> {
         let stored = self.0.remove(name).ok_or_else(|| {
             Error::BadModel(format!("the checkpoint lacks the tensor {name}, which its {CONFIG} implies"))
         })?;
@@ -109,15 +135,12 @@ impl Weights {
                 "tensor {name} has the shape {found:?}, but {CONFIG} implies {shape:?}"
             )));
         }
-        let ty = match stored.dtype {
-            Dtype::F32 => TensorType::F32,
-            Dtype::F16 => TensorType::F16,
-            Dtype::BF16 => TensorType::BF16,
-            other => return Err(unsupported(format!("tensor {name}, which is stored as {other:?}"))),
+        let Some(&(_, ty)) = types.iter().find(|(dtype, _)| *dtype == stored.dtype) else {
+            return Err(unsupported(format!("tensor {name}, which is stored as {:?}", stored.dtype)));
         };
         let part_len = shape.iter().product();
         let (parts, shape) = (Arc::new([stored]), shape.to_vec());
-        Ok(View { parts, part_len, ty, shape, run: part_len, source_run: Arc::new(|run| run) })
+        Ok(View { parts, part_len, ty, shape, run: part_len, source_run: Arc::new(|run| run), map: None })
     }
 
     /// Takes the tensors `names`, each of `shape`, as one with a new outermost dimension.
@@ -142,7 +165,7 @@ impl Weights {
 
 /// A tensor made of equal runs of values, each copied from somewhere in the concatenation of `parts`.
 #[derive(Clone)]
-pub(super) struct View {
+pub struct View {
     parts: Arc<[Stored]>,
     part_len: usize,
     ty: TensorType,
@@ -150,6 +173,8 @@ pub(super) struct View {
     /// The values in a run; it divides `part_len`.
     run: usize,
     source_run: Arc<dyn Fn(usize) -> usize + Send + Sync>,
+    /// The file of the one part, where runs are too short to be worth a system call each.
+    map: Option<Arc<Mmap>>,
 }
 
 impl View {
@@ -158,16 +183,35 @@ impl View {
         Self { run, source_run: Arc::new(source_run), ..self }
     }
 
+    /// For one stored tensor: value `[matrix, row, column]` of the result, whose shape is given, is stored value
+    /// `source(matrix, row, column)`. This is how matrices are transposed.
+    pub fn scatter(
+        self,
+        shape @ [_, rows, columns]: [usize; 3],
+        source: impl Fn(usize, usize, usize) -> usize + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let (file, path) = &*self.parts[0].file;
+        // SAFETY: the map is read-only, and valid while no process shortens or rewrites the checkpoint.
+        let map = Some(Arc::new(unsafe { Mmap::map(file) }.map_err(Error::io("map", path))?));
+        let gathered = self.gather(1, move |at| source(at / (rows * columns), at / columns % rows, at % columns));
+        Ok(Self { map, ..gathered.reshape(&shape) })
+    }
+
     pub fn reshape(self, shape: &[usize]) -> Self {
         Self { shape: shape.to_vec(), ..self }
     }
 
-    pub fn into_tensor(self, name: String, adjust: Option<fn(f32) -> f32>) -> SourceTensor {
+    pub(super) fn into_tensor(self, name: String, adjust: Option<fn(f32) -> f32>) -> SourceTensor {
         let info = TensorInfo::new(name, &Vec::from_iter(self.shape.iter().rev().copied()), self.ty);
-        SourceTensor { info, read_at: Box::new(move |offset, out| self.read_at(offset, out)), adjust }
+        SourceTensor {
+            info,
+            read_at: Box::new(move |offset, out| self.read_at(offset, out)),
+            adjust,
+            keeps_type: false,
+        }
     }
 
-    fn read_at(&self, mut offset: usize, mut out: &mut [u8]) -> Result<()> {
+    pub(super) fn read_at(&self, mut offset: usize, mut out: &mut [u8]) -> Result<()> {
         let (run_bytes, part_bytes) = (self.ty.bytes_for(self.run), self.ty.bytes_for(self.part_len));
         while !out.is_empty() {
             let (run, within) = (offset / run_bytes, offset % run_bytes);
@@ -175,7 +219,11 @@ impl View {
             let part = &self.parts[source / part_bytes];
             let (file, path) = &*part.file;
             let (piece, rest) = out.split_at_mut(out.len().min(run_bytes - within));
-            read_exact_at(file, part.offset + (source % part_bytes) as u64, piece).map_err(Error::io("read", path))?;
+            let start = part.offset + (source % part_bytes) as u64;
+            match &self.map {
+                Some(map) => piece.copy_from_slice(&map[start as usize..][..piece.len()]),
+                None => read_exact_at(file, start, piece).map_err(Error::io("read", path))?,
+            }
             offset += piece.len();
             out = rest;
         }

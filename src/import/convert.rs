@@ -38,6 +38,7 @@ impl Source {
             info: TensorInfo::new(tensor.name(), tensor.dims(), tensor.ty()),
             read_at: Box::new(move |offset, out| tensor.read_at(offset, out)),
             adjust: None,
+            keeps_type: false,
         });
         Ok(Self { metadata: metadata.collect(), tensors: tensors.collect() })
     }
@@ -72,8 +73,8 @@ impl Source {
         let sources: Vec<_> = self.tensors.iter().map(|tensor| &tensor.info).collect();
         let mix = Mix::new(file_type, &self.metadata, &sources);
         let (mut fallbacks, mut requantised) = (0, 0);
-        let targets = sources.iter().map(|source| {
-            let (ty, fell_back) = mix.choose(source);
+        let targets = self.tensors.iter().map(|SourceTensor { info: source, keeps_type, .. }| {
+            let (ty, fell_back) = if *keeps_type { (source.ty, false) } else { mix.choose(source) };
             fallbacks += usize::from(fell_back);
             requantised += usize::from(ty != source.ty && ty.block_len() > 1 && source.ty.block_len() > 1);
             TensorInfo::new(&source.name, &source.dims, ty)
@@ -124,7 +125,7 @@ impl SourceTensor {
         if !peak.is_finite() {
             return Err(Error::BadModel(format!("tensor {name} holds {peak}; the source model is damaged")));
         }
-        if peak > largest_weight(ty) {
+        if !self.keeps_type && peak > largest_weight(ty) {
             return Err(Error::BadModel(format!("tensor {name} holds {peak:e}, too large for {ty}; use BF16 or F32")));
         }
         Ok(())

@@ -18,6 +18,8 @@ pub struct Description {
     pub layers: Vec<Vec<SublayerSpec>>,
     /// The file's blocks after the last layer, which guess later tokens and do not change the logits.
     pub draft_blocks: Range<usize>,
+    /// The tensor of the norm after the last layer.
+    pub final_norm: &'static str,
     /// What the logits are multiplied by, before any cap.
     pub logit_scale: Option<f32>,
     /// With a cap `c`, a logit `x` becomes `c * tanh(x / c)`.

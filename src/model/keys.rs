@@ -39,6 +39,16 @@ impl<'a> Keys<'a> {
         self.layer.is_some_and(|layer| (layer + 1).is_multiple_of(period))
     }
 
+    /// Whether this layer has a sliding window. The file may list those that do, or give the `period` at which one
+    /// does not.
+    pub fn slides(self, period: usize) -> Result<bool> {
+        const PATTERN: &str = "attention.sliding_window_pattern";
+        if let Some(Value::Array(_)) = self.file.metadata().get(&self.full_key(PATTERN)) {
+            return Ok(self.for_layer(PATTERN)? == Some(true));
+        }
+        Ok(!self.is_every(self.optional(PATTERN)?.unwrap_or(period)))
+    }
+
     pub fn full_key(self, key: &str) -> String {
         format!("{}.{key}", self.architecture)
     }
@@ -111,9 +121,11 @@ impl<'a> Keys<'a> {
         self.of_model().size("embedding_length")
     }
 
-    /// A name with no suffix is that of a weight, but for `ssm_a`.
+    /// A name that does not end as a bias or a scale does is that of a weight, but for three that have no suffix.
     fn tensor_name(self, name: &str) -> String {
-        let suffix = if name.contains('.') || name == "ssm_a" { "" } else { ".weight" };
+        let is_whole =
+            name.ends_with(".bias") || name.ends_with(".scale") || ["ssm_a", "ssm_d", "ssm_dt"].contains(&name);
+        let suffix = if is_whole { "" } else { ".weight" };
         self.layer.map_or_else(|| format!("{name}{suffix}"), |layer| format!("blk.{layer}.{name}{suffix}"))
     }
 

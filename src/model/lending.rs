@@ -6,7 +6,7 @@ use std::ptr;
 use super::loader::Norm;
 use super::network::Network;
 use crate::cpu::Matrix;
-use crate::offload::{Lender, abi};
+use crate::offload::{Lender, Lent, abi};
 
 /// A feature that the interface has no words for, such as "two-way attention".
 pub type Declined = &'static str;
@@ -22,16 +22,24 @@ pub struct Lending<'a> {
     pub layer_inputs: usize,
     /// All the network's matrices. A matrix's id is its place in this list.
     matrices: Vec<&'a Matrix>,
+    /// The first feature of a matrix or a norm that the description has had to leave out.
+    declined: Option<Declined>,
 }
 
 impl<'a> Lending<'a> {
     pub fn new(network: &'a Network) -> Self {
         let layer_inputs = network.per_layer.as_ref().map_or(0, |per_layer| per_layer.projection.rows());
-        Self { lender: Lender::default(), layer_inputs, matrices: network.matrices() }
+        Self { lender: Lender::default(), layer_inputs, matrices: network.matrices(), declined: None }
+    }
+
+    /// Fails if `value` does not describe all that was lent.
+    pub fn finish<T>(self, value: T) -> Result<Lent<'a, T>, Declined> {
+        self.declined.map_or_else(|| Ok(self.lender.finish(value)), Err)
     }
 
     pub fn matrix(&mut self, matrix: &'a Matrix) -> abi::Matrix {
         let id = self.matrices.iter().position(|&other| ptr::eq(other, matrix)).expect("a matrix of the network");
+        self.declined = self.declined.or((!matrix.is_plain()).then_some("matrices with biases or scales"));
         self.lender.matrix(id, matrix)
     }
 
@@ -51,9 +59,12 @@ impl<'a> Lending<'a> {
         self.lender.floats(values)
     }
 
-    pub fn norm(&self, norm: Option<&'a Norm>) -> abi::Norm {
+    pub fn norm(&mut self, norm: Option<&'a Norm>) -> abi::Norm {
         match norm {
-            Some(Norm { weights, epsilon }) => abi::Norm { weights: self.floats(Some(weights)), epsilon: *epsilon },
+            Some(Norm { weights, epsilon, shift }) => {
+                self.declined = self.declined.or(shift.as_ref().map(|_| "layer norms"));
+                abi::Norm { weights: self.floats(Some(weights)), epsilon: *epsilon }
+            }
             None => abi::Norm { weights: ptr::null(), epsilon: 0.0 },
         }
     }

@@ -4,23 +4,30 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use super::keys::Keys;
-use super::rope::{Rope, RopeSpec};
+use super::rope::{Divisors, Rope, RopeSpec};
 use crate::cpu::{BLOCK, Dispatch, Floats, Matrix, RowRange};
 use crate::gguf::Tensor;
 use crate::quant::dequantize;
 use crate::{Error, Result};
 
 const ROPE_DIVISORS: &str = "rope_freqs";
+/// LongRoPE's, for a context within the original one and for a longer one.
+const SHORT_AND_LONG_DIVISORS: [&str; 2] = ["rope_factors_short", "rope_factors_long"];
 
-/// An RMS norm.
+/// An RMS norm, or a layer norm.
 pub struct Norm {
     pub weights: Vec<f32>,
     pub epsilon: f32,
+    /// A layer norm first subtracts the mean, and last adds this.
+    pub shift: Option<Vec<f32>>,
 }
 
 impl Norm {
     pub fn apply(&self, floats: Floats, values: &mut [f32]) {
+        let Some(shift) = &self.shift else { return floats.rms_norm(values, Some(&self.weights), self.epsilon) };
+        floats.centre(values);
         floats.rms_norm(values, Some(&self.weights), self.epsilon);
+        floats.add_scaled(values, shift, 1.0);
     }
 }
 
@@ -56,14 +63,16 @@ pub struct Loader<'a> {
     pub keys: Keys<'a>,
     pub width: usize,
     pub epsilon: f32,
+    /// The context that the user asked for, if any.
+    context: Option<usize>,
     dispatch: &'a mut Dispatch,
     used: HashSet<&'a str>,
     ropes: Vec<Rope>,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(keys: Keys<'a>, width: usize, epsilon: f32, dispatch: &'a mut Dispatch) -> Self {
-        Self { keys, width, epsilon, dispatch, used: HashSet::new(), ropes: Vec::new() }
+    pub fn new(keys: Keys<'a>, width: usize, epsilon: f32, context: Option<usize>, dispatch: &'a mut Dispatch) -> Self {
+        Self { keys, width, epsilon, context, dispatch, used: HashSet::new(), ropes: Vec::new() }
     }
 
     /// Takes a tensor of any shape.
@@ -106,7 +115,20 @@ impl<'a> Loader<'a> {
     }
 
     pub fn norm(&mut self, name: &str, len: usize) -> Result<Norm> {
-        Ok(Norm { weights: self.values(name, &[len])?, epsilon: self.epsilon })
+        Ok(Norm { weights: self.values(name, &[len])?, epsilon: self.epsilon, shift: None })
+    }
+
+    /// A matrix that adds its bias, if the file has one.
+    pub fn linear(&mut self, name: &str, dims: &[usize]) -> Result<Matrix> {
+        self.linear_part(name, dims, 0..dims[1])
+    }
+
+    pub fn linear_part(&mut self, name: &str, dims: &[usize], rows: RowRange) -> Result<Matrix> {
+        let (mut matrix, bias) = (self.matrix_part(name, dims, rows)?, format!("{name}.bias"));
+        if self.keys.has_tensor(&bias) {
+            matrix.set_bias(&self.values(&bias, &dims[1..])?);
+        }
+        Ok(matrix)
     }
 
     /// `dims` is the depth, the rows, and the experts if there are any.
@@ -116,19 +138,23 @@ impl<'a> Loader<'a> {
 
     pub fn matrix_part(&mut self, name: &str, dims: &[usize], rows: RowRange) -> Result<Matrix> {
         let tensor = self.tensor(name, dims)?;
-        if !dims[0].is_multiple_of(BLOCK) {
-            let (name, depth) = (tensor.name(), dims[0]);
+        self.matrix_of(tensor.clone(), rows)
+    }
+
+    /// A matrix of a tensor that has been made from one of the file's.
+    pub fn matrix_of(&mut self, tensor: Tensor, rows: RowRange) -> Result<Matrix> {
+        let (name, depth) = (tensor.name(), tensor.dims()[0]);
+        if !depth.is_multiple_of(BLOCK) {
             return Err(Error::Unsupported(format!("{name} has rows of {depth} values, not a multiple of {BLOCK}")));
         }
-        Ok(Matrix::new(tensor.clone(), rows, self.dispatch))
+        Ok(Matrix::new(tensor, rows, self.dispatch))
     }
 
     /// The index of a rope among the network's, which layers share where they can, and its width.
     pub fn rope(&mut self, spec: Option<RopeSpec>) -> Result<(usize, usize)> {
         let rope = match spec {
             None => Rope::still(),
-            Some(spec) if spec.divided => Rope::new(spec, &self.rope_divisors(spec.width / 2)?),
-            Some(spec) => Rope::new(spec, &[]),
+            Some(spec) => Rope::new(spec, &self.rope_divisors(spec)?),
         };
         let (index, width) = (self.ropes.iter().position(|known| *known == rope), rope.width());
         let index = index.unwrap_or_else(|| {
@@ -139,10 +165,19 @@ impl<'a> Loader<'a> {
     }
 
     /// These belong to the whole model, and not to the layer that is being loaded.
-    fn rope_divisors(&mut self, pairs: usize) -> Result<Vec<f32>> {
-        let layer = self.keys;
+    fn rope_divisors(&mut self, spec: RopeSpec) -> Result<Vec<f32>> {
+        let (layer, pairs) = (self.keys, spec.width / 2);
         self.keys = layer.of_model();
-        let divisors = self.optional_values(ROPE_DIVISORS, pairs);
+        let divisors = match spec.divisors {
+            Divisors::None => Ok(None),
+            Divisors::Optional => self.optional_values(ROPE_DIVISORS, pairs),
+            // A context that free memory has settled does not count, or the logits would differ between machines.
+            Divisors::ByContext { original } => {
+                SHORT_AND_LONG_DIVISORS.into_iter().for_each(|name| self.skip(name));
+                let is_long = self.context.is_none_or(|asked| asked > original);
+                self.values(SHORT_AND_LONG_DIVISORS[usize::from(is_long)], &[pairs]).map(Some)
+            }
+        };
         self.keys = layer;
         Ok(divisors?.unwrap_or_default())
     }

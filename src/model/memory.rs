@@ -3,7 +3,7 @@
 use super::network::Network;
 use super::options::LoadOptions;
 use super::placement::Placement;
-use crate::cpu::{Dispatch, Isa};
+use crate::cpu::{Dispatch, Isa, Matrix};
 use crate::gguf::Gguf;
 use crate::{Error, Result};
 
@@ -30,7 +30,7 @@ impl MemoryNeed {
     /// Works it out from the file's header. Fails for a file that could not be loaded.
     pub fn of(file: &Gguf, options: &LoadOptions) -> Result<Self> {
         options.check()?;
-        let network = Network::open(file, &mut Dispatch::new(Some(Isa::Scalar), false, None)?)?;
+        let network = Network::open(file, options.context, &mut Dispatch::new(Some(Isa::Scalar), false, None)?)?;
         Ok(need(&network, &Placement::default(), options, options.context.unwrap_or(network.trained_context)))
     }
 
@@ -43,7 +43,7 @@ impl MemoryNeed {
 pub fn need(network: &Network, placement: &Placement, options: &LoadOptions, context: usize) -> MemoryNeed {
     let matrices = network.matrices();
     let slots = network.experts_used().unwrap_or(0);
-    let widest = matrices[..matrices.len() - 1].iter().map(|matrix| matrix.rows()).max().unwrap_or(0);
+    let widest = matrices[..matrices.len() - 1].iter().map(|matrix| rows_for_each_token(matrix)).max().unwrap_or(0);
     let row_bytes = size_of::<f32>() * (2 * widest + (6 + 2 * slots) * network.width);
     MemoryNeed {
         weights: placement.host_matrices(network).map(|matrix| matrix.packed_bytes() as u64).sum(),
@@ -51,6 +51,11 @@ pub fn need(network: &Network, placement: &Placement, options: &LoadOptions, con
         state: state_bytes(network, placement, options, context),
         context,
     }
+}
+
+/// The slots of routed experts are counted apart.
+fn rows_for_each_token(matrix: &Matrix) -> usize {
+    matrix.rows() * if matrix.is_routed() { 1 } else { matrix.experts() }
 }
 
 /// One sequence's state on the host after `tokens` tokens.

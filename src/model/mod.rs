@@ -17,6 +17,7 @@ mod pass;
 mod placement;
 pub mod report;
 mod rope;
+mod router;
 mod routing;
 mod sequence;
 mod state;
@@ -73,7 +74,7 @@ impl Model {
         crate::heap::fit_address_limit();
         let mut dispatch = Dispatch::new(options.isa, options.time_kernels, crate::os::cache_dir())?;
         let file = Gguf::open(path.as_ref())?;
-        let mut network = Network::open(&file, &mut dispatch)?;
+        let mut network = Network::open(&file, options.context, &mut dispatch)?;
         let (floats, loops) = dispatch.floats();
         let threads = options.threads.map_or_else(Threads::detect, Threads::exactly);
         let mut cpu = Cpu::new(threads, floats)?;

@@ -35,14 +35,14 @@ pub struct Head {
 }
 
 impl Network {
-    /// Checks the whole file and chooses kernels. Nothing is packed yet.
-    pub fn open(file: &Gguf, dispatch: &mut Dispatch) -> Result<Self> {
+    /// Checks the whole file and chooses kernels. Nothing is packed yet. `context` is what the user asked for.
+    pub fn open(file: &Gguf, context: Option<usize>, dispatch: &mut Dispatch) -> Result<Self> {
         let read = KeysRead::default();
         let keys = Keys::new(file, file.metadata().required("general.architecture")?, &read);
-        Self::load(families::describe(keys)?, keys, dispatch)
+        Self::load(families::describe(keys)?, keys, context, dispatch)
     }
 
-    fn load(description: Description, keys: Keys<'_>, dispatch: &mut Dispatch) -> Result<Self> {
+    fn load(description: Description, keys: Keys<'_>, context: Option<usize>, dispatch: &mut Dispatch) -> Result<Self> {
         let Description {
             width,
             trained_context,
@@ -51,10 +51,11 @@ impl Network {
             per_layer_embedding,
             layers: specs,
             draft_blocks,
+            final_norm,
             logit_scale,
             logit_cap,
         } = description;
-        let mut loader = Loader::new(keys, width, epsilon, dispatch);
+        let mut loader = Loader::new(keys, width, epsilon, context, dispatch);
         let vocabulary = loader.any_tensor("token_embd")?.dims().get(1).copied().unwrap_or(1);
         let embedding = Table(loader.tensor("token_embd", &[width, vocabulary])?.clone());
 
@@ -71,7 +72,7 @@ impl Network {
             per_layer_embedding.map(|size| PerLayerEmbedding::load(&mut loader, size, layers.len(), vocabulary));
         let per_layer = per_layer.transpose()?;
         let head = Head {
-            norm: loader.norm("output_norm", width)?,
+            norm: loader.norm(final_norm, width)?,
             matrix: loader
                 .matrix(if keys.has_tensor("output") { "output" } else { "token_embd" }, &[width, vocabulary])?,
             scale: logit_scale,
@@ -133,7 +134,11 @@ impl Network {
     /// The file's bytes that one token is multiplied by.
     pub fn bytes_for_each_token(&self) -> usize {
         let used = self.experts_used().unwrap_or(1);
-        self.matrices().iter().map(|matrix| matrix.file_bytes() / matrix.experts() * used.min(matrix.experts())).sum()
+        let bytes = |matrix: &Matrix| match matrix.is_routed() {
+            true => matrix.file_bytes() / matrix.experts() * used.min(matrix.experts()),
+            false => matrix.file_bytes(),
+        };
+        self.matrices().into_iter().map(bytes).sum()
     }
 
     /// How far back a whole sequence can always go.

@@ -15,11 +15,11 @@ pub fn pack_within(cpu: &mut Cpu, mut matrices: Vec<&mut Matrix>, mut bytes: u64
     // Those that a device reads, or was timed against, are packed already.
     bytes = bytes.saturating_sub(size(&matrices, Matrix::is_packed));
     let mut take_room = |size: usize| bytes.checked_sub(size as u64).map(|left| bytes = left).is_some();
-    matrices.retain(|matrix| !matrix.is_packed() && (matrix.experts() > 1 || take_room(matrix.packed_bytes())));
+    matrices.retain(|matrix| !matrix.is_packed() && (matrix.is_routed() || take_room(matrix.packed_bytes())));
     if matrices.is_empty() {
         return Ok(());
     }
-    let share_of_experts = bytes as f64 / size(&matrices, |matrix| matrix.experts() > 1).max(1) as f64;
+    let share_of_experts = bytes as f64 / size(&matrices, Matrix::is_routed).max(1) as f64;
 
     let bar = indicatif::ProgressBar::hidden();
     let started = std::time::Instant::now();
@@ -53,13 +53,13 @@ impl ExpertCache {
 
     /// Asks for the pages of the picked experts that are not packed, and packs those that have come to be used more than
     /// some that are. The `matrices` must all have the same experts packed.
-    pub fn prepare(&mut self, cpu: &mut Cpu, routing: &Routing, matrices: [&Matrix; 3]) {
+    pub fn prepare(&mut self, cpu: &mut Cpu, routing: &Routing, matrices: &[&Matrix]) {
         let Self { popularity, picks, missing } = self;
         let is_packed = |expert: &usize| matrices[0].has_panels(*expert);
         missing.clear();
         missing.extend(routing.slots_by_expert().filter(|&(_, slots)| slots > 0).map(|(expert, _)| expert));
         missing.retain(|expert| !is_packed(expert));
-        cpu.request_experts(&matrices, missing);
+        cpu.request_experts(matrices, missing);
 
         picks.clear();
         picks.extend(routing.picks());
@@ -98,7 +98,7 @@ mod tests {
         for (picks, tokens, packed) in [([2, last], 1, [0, 1]), ([2, last], 30, [2, last]), ([1, last], 300, [1, last])]
         {
             routing.adopt(&picks.map(|expert| expert as u32).repeat(tokens), experts, 2);
-            cache.prepare(&mut cpu, &routing, matrices.each_ref());
+            cache.prepare(&mut cpu, &routing, &matrices.each_ref());
             for matrix in &matrices {
                 assert_eq!(Vec::from_iter((0..experts).filter(|&expert| matrix.has_panels(expert))), packed);
             }

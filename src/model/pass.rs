@@ -99,14 +99,16 @@ pub struct Memory {
     pub input: Activations,
     /// What its last matrix reads.
     pub hidden: Activations,
-    /// Queries, or a delta layer's channels.
+    /// Queries, or a recurrent layer's channels.
     pub wide: Buffer,
     /// Keys and values, or small gates.
     pub narrow: [Buffer; 2],
     /// A mixer's heads, and then any output on its way to the residual.
     pub mixed: Buffer,
-    /// A delta layer's gates, or the output of a shared expert.
+    /// A recurrent layer's gates, or the output of a shared expert.
     pub branch: Buffer,
+    /// A product on its way into other buffers.
+    pub spare: Buffer,
     pub per_layer: Buffer,
     pub angles: Vec<Angles>,
     pub routing: Routing,

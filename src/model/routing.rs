@@ -1,7 +1,8 @@
 //! One pass's choice of experts. A slot is one token's use of one expert, and slots are sorted by expert, so that in
 //! prefill each expert runs as a GEMM.
 
-use crate::cpu::{Activations, Buffer, Cpu, exp};
+use super::router::Router;
+use crate::cpu::{Activations, Buffer, Cpu};
 
 /// What routed experts run with.
 pub struct RoutedWork<'a> {
@@ -28,11 +29,15 @@ pub struct Routing {
 }
 
 impl Routing {
-    /// Gives each token its `used` best experts by [`scores`](Self::scores). `scales` has a factor for each expert.
-    pub fn choose(&mut self, cpu: &mut Cpu, experts: usize, used: usize, scales: Option<&[f32]>) {
-        let Self { scores, picks, .. } = self;
+    /// Gives each token its best experts by [`scores`](Self::scores), which it overwrites.
+    pub fn choose(&mut self, cpu: &mut Cpu, router: &Router) {
+        let (Self { scores, picks, .. }, floats) = (&mut *self, cpu.floats());
+        let (experts, used) = (router.spec.count, router.spec.used);
+        if !router.ranks_by_score() {
+            cpu.map_rows(scores, experts, |_, scores| router.turn_into_shares(floats, scores));
+        }
         cpu.map_rows(picks.resized(scores.len() / experts * used * 2), used * 2, |token, picks| {
-            pick(&scores[token * experts..][..experts], scales, picks.as_chunks_mut().0);
+            router.pick(&scores[token * experts..][..experts], picks.as_chunks_mut().0);
         });
         self.used = used;
         self.sort_by_expert(experts);
@@ -91,28 +96,5 @@ impl Routing {
     pub fn outputs_of(&self, token: usize, width: usize) -> impl Iterator<Item = (&[f32], f32)> {
         (token * self.used..(token + 1) * self.used)
             .map(move |pick| (self.output_of(pick, width), self.picks[2 * pick + 1]))
-    }
-}
-
-/// The best experts, the lower number winning a tie, weighted by the softmax of their scores alone.
-fn pick(scores: &[f32], scales: Option<&[f32]>, picks: &mut [[f32; 2]]) {
-    let last = picks.len() - 1;
-    picks.fill([0.0, f32::NEG_INFINITY]);
-    for (expert, &score) in scores.iter().enumerate() {
-        // A NaN is made to win, so that it reaches the logits and is reported.
-        let score = if score.is_nan() { f32::INFINITY } else { score };
-        if score > picks[last][1] {
-            let rank = picks.partition_point(|[_, better]| *better >= score);
-            picks.copy_within(rank..last, rank + 1);
-            picks[rank] = [expert as f32, score];
-        }
-    }
-    let (best, mut total) = (picks[0][1], 0.0);
-    for [_, weight] in picks.iter_mut() {
-        *weight = exp(*weight - best);
-        total += *weight;
-    }
-    for [expert, weight] in picks {
-        *weight = *weight / total * scales.map_or(1.0, |scales| scales[*expert as usize]);
     }
 }

@@ -6,6 +6,7 @@ mod jinja;
 mod merge;
 mod message;
 mod namespace;
+mod patterns;
 mod prompt;
 mod python;
 mod reply;
@@ -18,7 +19,7 @@ mod vocabulary;
 
 pub use message::{FunctionCall, Message, Role, ToolCall};
 pub use prompt::{MAX_PROMPT_BYTES, prompt_from_bytes};
-pub(crate) use reply::{Parsed, ReasoningForm};
+pub(crate) use reply::{Parsed, ReasoningForm, harmony};
 pub use reply::{ReplyParser, ReplyPart};
 pub use stream::TextStream;
 pub use template::{ChatOptions, ChatTemplate};

@@ -1,5 +1,6 @@
 //! The table of supported tokenizers, by the names that GGUF files give them.
 
+use super::patterns::*;
 use super::split::Split;
 use super::vocabulary::Spelling;
 use crate::gguf::Metadata;
@@ -16,17 +17,6 @@ pub(super) struct Scheme {
     /// Whether prompts start with BOS, if the file does not say.
     pub adds_bos: bool,
 }
-
-// Each pattern leaves out the alternatives for trailing white space, which `Split` supplies.
-const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+";
-const LLAMA3: &str = r"'(?i:[stmd]|re|ve|ll)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*";
-const QWEN2: &str = r"'(?i:[stmd]|re|ve|ll)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*";
-const QWEN35: &str = r"'(?i:[stmd]|re|ve|ll)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*";
-const TEKKEN: &str = concat!(
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*",
-);
 
 impl Scheme {
     pub fn from_metadata(metadata: &Metadata) -> Result<Self> {
@@ -64,16 +54,23 @@ impl Scheme {
             "qwen2" | "deepseek-r1-qwen" | "kormo" | "f2llmv2" | "megrez" | "stablelm2" | "hunyuan" | "solar-open" => {
                 plain(Split::words_and_line_ends(QWEN2))
             }
+            "gpt-4o" | "llama4" => Self { whole_words: true, ..plain(Split::words_and_line_ends(GPT_4O)) },
+            "glm4" | "glm5" => Self { whole_words: true, ..plain(Split::words_and_line_ends(LLAMA3)) },
+            "kimi-k2" => Self { whole_words: true, ..plain(Split::words_and_line_ends(KIMI_K2)) },
+            "deepseek-v3" | "hunyuan-dense" => {
+                plain(Split::cuts(&DEEPSEEK_V3_CUTS, Split::words_and_line_ends(DEEPSEEK_V3)))
+            }
+            "deepseek-llm" => plain(Split::cuts(&DEEPSEEK_V2_CUTS, Split::Never)),
             "qwen35" => plain(Split::words_and_line_ends(QWEN35)),
             "gpt-2" | "phi-2" | "gigachat" | "a.x-4.0" | "mellum" | "exaone4" | "mpt" | "olmo" | "jais"
             | "trillion" | "granite-docling" => plain(Split::words(GPT2)),
             "smollm" | "starcoder" | "refact" | "command-r" | "codeshell" | "exaone" | "minerva-7b" | "mellum2" => {
-                plain(Split::digits_then_words(GPT2))
+                plain(Split::cuts(&[r"\p{N}"], Split::words(GPT2)))
             }
             other => {
                 return Err(Error::Unsupported(format!(
                     "the pre-tokenizer {other:?} is not supported; the supported ones are llama-bpe, qwen2, qwen35, \
-                     smollm, gpt-2 and tekken"
+                     smollm, gpt-2, gpt-4o, tekken, glm4, kimi-k2, deepseek-v3 and deepseek-llm"
                 )));
             }
         })

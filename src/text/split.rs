@@ -11,8 +11,8 @@ pub(super) enum Split {
     Lines,
     /// Each match of a pattern.
     Words(Words),
-    /// Each digit, and each match of a pattern in the text between digits.
-    DigitsThenWords(Words),
+    /// Each match of a pattern, and each stretch between matches, is split further.
+    Cut(Regex, Box<Split>),
 }
 
 /// A published pre-tokenizer pattern, all of which end in `\s+(?!\S)|\s+`.
@@ -34,8 +34,9 @@ impl Split {
         Self::Words(Words::new(pattern, true))
     }
 
-    pub fn digits_then_words(pattern: &str) -> Self {
-        Self::DigitsThenWords(Words::new(pattern, false))
+    /// Cuts by each of `patterns` in turn, and then by `last`.
+    pub fn cuts(patterns: &[&str], last: Self) -> Self {
+        patterns.iter().rev().fold(last, |rest, pattern| Self::Cut(compile(pattern), Box::new(rest)))
     }
 
     /// Visits the words of `text` in order, until `visit` fails. None is empty, and together they are `text`.
@@ -52,29 +53,40 @@ impl Split {
                 Ok(())
             }
             Self::Words(words) => words.try_for_each(text, visit),
-            Self::DigitsThenWords(words) => {
+            Self::Cut(pattern, rest) => {
                 let mut start = 0;
-                for (at, digit) in text.match_indices(char::is_numeric) {
-                    words.try_for_each(&text[start..at], visit)?;
-                    visit(digit)?;
-                    start = at + digit.len();
+                for found in pattern.find_iter(text) {
+                    rest.try_for_each(&text[start..found.start()], visit)?;
+                    rest.try_for_each(found.as_str(), visit)?;
+                    start = found.end();
                 }
-                words.try_for_each(&text[start..], visit)
+                rest.try_for_each(&text[start..], visit)
             }
         }
     }
 }
 
+fn compile(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("the patterns are constants")
+}
+
 impl Words {
     fn new(pattern: &str, line_ends: bool) -> Self {
         let white_space = if line_ends { r"\s*[\r\n]+|\s+" } else { r"\s+" };
-        let regex = Regex::new(&format!(r"\A(?:{pattern}|{white_space})")).expect("the patterns are constants");
+        let regex = compile(&format!(r"\A(?:{pattern}|{white_space})"));
         Self { regex, line_ends }
     }
 
     fn try_for_each(&self, mut text: &str, visit: &mut impl FnMut(&str) -> Result<()>) -> Result<()> {
         while !text.is_empty() {
-            let mut end = self.regex.find(text).expect("each pattern matches any character").end();
+            let Some(mut end) = self.regex.find(text).map(|word| word.end()) else {
+                // What the pattern passes over is a word too.
+                let starts_a_word = |&at: &usize| self.regex.is_match(&text[at..]);
+                let end = text.char_indices().map(|(at, _)| at).find(starts_a_word).unwrap_or(text.len());
+                visit(&text[..end])?;
+                text = &text[end..];
+                continue;
+            };
             if end < text.len()
                 && let Some((last_start, last)) = text[..end].char_indices().next_back()
                 && last_start > 0

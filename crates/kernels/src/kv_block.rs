@@ -6,16 +6,18 @@ use half::slice::HalfFloatSliceExt;
 use crate::layout::{HeadLayout, KV_BLOCK, KvType, PANEL_ROWS};
 
 impl HeadLayout {
-    /// Stores position `slot` of `block`, overwriting `key` and `value`.
+    /// Stores position `slot` of `block`, overwriting `key` and `value`. A latent cache does not read `value`.
     ///
     /// Stored values are always finite. Attention multiplies those that a query does not see by zero, so a NaN there
     /// would reach earlier tokens, and would outlive a truncation. Keys are masked instead, so the key carries it.
     pub fn store(self, block: &mut [u8], slot: usize, key: &mut [f32], value: &mut [f32]) {
+        let (key, value) = if self.latent.is_some() { (&mut [][..], key) } else { (key, value) };
         // Half precision saturates, so it can hold an infinity; a scale cannot.
         let largest = if self.ty == KvType::F16 { f32::INFINITY } else { f32::MAX };
         if !value.iter().fold(true, |storable, value| storable & (value.abs() <= largest)) {
             value.fill(0.0);
-            key[0] = f32::NAN;
+            // The end of a latent's key is no part of its value.
+            *key.first_mut().or(value.last_mut()).expect("a head is not empty") = f32::NAN;
         }
         let (elements, scales) = block.split_at_mut(self.scales_offset());
         match self.ty {
@@ -27,7 +29,10 @@ impl HeadLayout {
             }),
             KvType::Q8 => {
                 let scales: &mut [f32] = bytemuck::cast_slice_mut(scales);
-                (scales[slot], scales[KV_BLOCK + slot]) = (stretch_to_codes(key), stretch_to_codes(value));
+                (scales[slot], scales[KV_BLOCK + slot]) = match (stretch_to_codes(key), stretch_to_codes(value)) {
+                    (_, both) if self.latent.is_some() => (both, if both.is_nan() { 0.0 } else { both }),
+                    apart => apart,
+                };
                 scatter(elements, slot, key, value, |values, out: &mut [u8]| {
                     // Adding 1.5 × 2^23 leaves the nearest integer in the low bits.
                     values.iter().zip(out).for_each(|(value, out)| *out = (value + 12_582_912.0).to_bits() as u8);

@@ -35,31 +35,47 @@ pub enum KvType {
 
 /// One KV head's block of 64 positions: two panels of keys (a row is a position), then panels of values (a row is a
 /// channel), then for `Q8` the 64 keys' and the 64 values' f32 scales.
+///
+/// In a latent cache the value is the start of the key, so the keys are held once, in the form that values have.
 #[derive(Clone, Copy, Debug)]
 pub struct HeadLayout {
     pub ty: KvType,
+    /// The length of a key.
     pub size: usize,
+    /// For a latent cache, the length of a value: whole panels, and shorter than the key.
+    pub latent: Option<usize>,
 }
 
 impl HeadLayout {
+    #[inline]
+    pub fn plain(ty: KvType, size: usize) -> Self {
+        Self { ty, size, latent: None }
+    }
+
     #[inline]
     pub fn element_bytes(self) -> usize {
         if self.ty == KvType::F16 { 2 } else { 1 }
     }
 
     #[inline]
+    pub fn value_size(self) -> usize {
+        self.latent.unwrap_or(self.size)
+    }
+
+    /// The length of a value, rounded up to whole panels.
+    #[inline]
     pub fn padded_size(self) -> usize {
-        self.size.next_multiple_of(PANEL_ROWS)
+        self.value_size().next_multiple_of(PANEL_ROWS)
     }
 
     #[inline]
     pub fn values_offset(self) -> usize {
-        KV_BLOCK * self.size * self.element_bytes()
+        if self.latent.is_some() { 0 } else { KV_BLOCK * self.size * self.element_bytes() }
     }
 
     #[inline]
     pub fn scales_offset(self) -> usize {
-        self.values_offset() + KV_BLOCK * self.padded_size() * self.element_bytes()
+        self.values_offset() + KV_BLOCK * self.size.next_multiple_of(PANEL_ROWS) * self.element_bytes()
     }
 
     #[inline]

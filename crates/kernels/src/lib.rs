@@ -33,6 +33,6 @@ pub use loops::ahead::{Prefetching, STREAMS, prefetch};
 pub use loops::elementwise::{Activation, GroupPart, Pairing};
 pub use loops::matrix_unit::MatrixUnit;
 pub use loops::staged_tile::Staging;
-pub use loops::{attention, delta};
+pub use loops::{attention, convolution, recurrence};
 pub use sets::scalar::{exp, matrix_unit_gemm, sigmoid, softplus};
 pub use sets::{Isa, Job, KernelSet, Loops, MatmulKernel, TABLE, detected_features, set_up_thread, withheld_isa};

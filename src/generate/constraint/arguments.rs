@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::lark::{Lark, Member, literal, spaced_marker};
 use super::strings::StringText;
-use crate::text::calls::{CallForm, GEMMA_QUOTE, Named, Tags, gemma_key, in_gemma_notation};
+use crate::text::calls::{CallForm, GEMMA_QUOTE, Named, Tags, gemma_key, in_gemma_notation, python_keyword};
 use crate::{Error, Result};
 
 /// A key that the schema does not name is kept to characters that no form gives a meaning.
@@ -138,6 +138,30 @@ impl<'a> Tagged<'a> {
         }
         either(bodies)
     }
+}
+
+/// A rule for Python's keyword arguments and their brackets. Values are JSON, or Python's words for three of them.
+pub(super) fn python_rule(lark: &mut Lark, root: &Value) -> Result<String> {
+    let member = |lark: &mut Lark, key: String, schema: &Value| -> Result<String> {
+        let mut values = vec![lark.json(schema.clone(), root)?];
+        for schema in alternatives(schema, root).into_iter().filter(|schema| schema["enum"].is_null()) {
+            let words = [("boolean", "True"), ("boolean", "False"), ("null", "None")].into_iter();
+            let allowed = words.filter(|(kind, _)| schema["type"].is_null() || schema["type"] == *kind);
+            values.extend(allowed.map(|(_, word)| literal(word)));
+        }
+        let key = lark.terminal(&format!(r#"({key}) "=""#));
+        Ok(lark.rule(&format!("{key} ({})", values.join(" | "))))
+    };
+    let mut objects = Vec::new();
+    for properties in alternatives(root, root).into_iter().map(Properties::of) {
+        let mut members = Vec::new();
+        for &(key, schema, required) in &properties.named {
+            members.push(Member { rule: member(lark, literal(&python_keyword(key)), schema)?, required });
+        }
+        let others = properties.others.map(|schema| member(lark, properties.other_key(), schema)).transpose()?;
+        objects.push(lark.members(members, others, r#""," " "?"#));
+    }
+    Ok(lark.rule(&format!(r#""(" ({}) ")""#, either(objects)?)))
 }
 
 /// Arguments in Gemma's notation.

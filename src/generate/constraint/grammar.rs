@@ -2,11 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::arguments::{Gemma, Tagged};
+use super::arguments::{Gemma, Tagged, python_rule};
 use super::lark::{Lark, literal, marker, spaced_marker};
 use crate::Result;
 use crate::text::ReasoningForm;
-use crate::text::calls::{Body, CallForm, Grouping, Id, Named, Notation};
+use crate::text::calls::{Body, CallForm, Grouping, HARMONY, Id, Named, Notation};
+use crate::text::harmony::{CHANNEL, CONSTRAIN, MESSAGE, START};
 
 /// A tool that may be called, with its arguments' schema as llguidance takes it.
 pub(super) struct Callable<'a> {
@@ -27,19 +28,30 @@ pub(super) struct Grammar {
     lark: Lark,
     /// The rule for all that follows the reasoning.
     answer: String,
+    /// What stands between the end of the reasoning and that.
+    after_reasoning: String,
 }
 
 impl Grammar {
-    pub fn new(calls: Option<(&CallForm, &[Callable])>, parallel: bool, otherwise: Otherwise) -> Result<Self> {
+    /// `has_header` says that the answer starts with one of Harmony's.
+    pub fn new(
+        calls: Option<(&CallForm, &[Callable])>,
+        parallel: bool,
+        otherwise: Otherwise,
+        has_header: bool,
+    ) -> Result<Self> {
         let (mut lark, mut bodies) = (Lark::new(), Vec::new());
         if let Some((form, tools)) = calls {
             bodies.push(Calls { lark: &mut lark, form, parallel, otherwise }.body(tools)?);
         }
         if let Otherwise::Json(schema) = otherwise {
-            bodies.push(lark.json(schema.clone(), schema)?);
+            let header =
+                has_header.then(|| lark.terminal(&format!("{} {}", literal(&format!("{CHANNEL}final")), header_end())));
+            bodies.push(format!("{} {}", header.unwrap_or_default(), lark.json(schema.clone(), schema)?));
         }
         let answer = lark.rule(&bodies.join(" | "));
-        Ok(Self { lark, answer })
+        let after_reasoning = if has_header { literal(&format!("{START}assistant")) } else { "WS?".to_owned() };
+        Ok(Self { lark, answer, after_reasoning })
     }
 
     /// The answer with no reasoning. `spaced` allows white space before it, as a model writes after a marker.
@@ -51,7 +63,7 @@ impl Grammar {
     pub fn after_reasoning(&mut self, form: &ReasoningForm, is_open: bool) -> String {
         let opening = if is_open { String::new() } else { format!("WS? {}", literal(form.open)) };
         let reasoning = self.lark.shortest(&format!("{opening} ANY {}", literal(form.close)));
-        self.lark.with_start(&format!("{reasoning} WS? {}", self.answer))
+        self.lark.with_start(&format!("{reasoning} {} {}", self.after_reasoning, self.answer))
     }
 }
 
@@ -87,7 +99,9 @@ impl Calls<'_> {
         let after_open = format!("{bracket} {whole_call} {after_first}");
 
         let openers = [self.form.open, self.form.other_open].into_iter().filter(|open| !open.is_empty());
-        let openers: Vec<_> = openers.map(literal).collect();
+        // Harmony's recipient may also come before its channel.
+        let early_recipient = (*self.form == HARMONY).then_some(" to=functions.");
+        let openers: Vec<_> = openers.chain(early_recipient).map(literal).collect();
         let mut bodies = Vec::from_iter(self.form.bare.then(|| format!("{call} {after_first}")));
         let lead = self.prose(tools);
         if !openers.is_empty() {
@@ -150,14 +164,24 @@ impl Calls<'_> {
             Id::Index => format!("{} /[0-9]{{1,4}}/", literal(named.before_id)),
             Id::Absent | Id::Given => format!("({} /[a-zA-Z0-9]{{1,32}}/)?", literal(named.before_id)),
         };
-        let head = self.lark.terminal(&format!("{} {id} {}", literal(name), marker(named.after_name)));
+        let after_name = match *self.form == HARMONY {
+            true => format!("{}? {}", literal(&format!("{CHANNEL}commentary")), header_end()),
+            false => marker(named.after_name),
+        };
+        let head = self.lark.terminal(&format!("{} {id} {after_name}", literal(name)));
         let arguments = match &named.arguments {
             Notation::Json => format!("WS? {}", self.lark.json(schema.clone(), schema)?),
             Notation::Gemma => Gemma::rule(self.lark, schema)?,
+            Notation::Python => python_rule(self.lark, schema)?,
             Notation::Tagged(tags) => Tagged::rule(self.lark, self.form, named, tags, schema)?,
         };
         Ok(format!("{head} {arguments} {}", spaced_marker(named.end)))
     }
+}
+
+/// The end of one of Harmony's headers, which may say that JSON follows.
+fn header_end() -> String {
+    format!(r#"(" "? {}? "json")? {}"#, literal(CONSTRAIN), literal(MESSAGE))
 }
 
 /// What comes before the tool's name in a call that is a JSON object.

@@ -177,7 +177,7 @@ impl Grammars {
         };
         let calls = parser.call_form().map(|form| (form, tools.as_slice()));
         let parallel = demands.parallel && !matches!(demands.choice, ToolChoice::Named(_));
-        let mut grammar = Grammar::new(calls, parallel, otherwise)?;
+        let mut grammar = Grammar::new(calls, parallel, otherwise, parser.expects_header())?;
 
         let (reasoning, is_open) = (parser.expected_reasoning(), parser.is_reasoning());
         let spaced = calls.is_some() || parser.knows_reasoning();

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Constraint, Demands, Grammars};
 use crate::generate::{Schema, ToolChoice};
 use crate::text::calls::samples::{Random, Reading, form, functions, read, tool, tools};
-use crate::text::calls::{CallForm, FORMS, PLAIN_JSON};
+use crate::text::calls::{CallForm, FORMS, HARMONY, PLAIN_JSON};
 use crate::text::{ReplyParser, ToolCall};
 
 const END: u32 = 256;
@@ -43,7 +43,10 @@ impl Case {
     }
 
     fn start(&self) -> (ReplyParser, Constraint) {
-        let mut parser = ReplyParser::in_form(self.form, &self.tools, self.prompt_end);
+        let mut parser = match *self.form == HARMONY {
+            true => ReplyParser::new(&HARMONY.signs.concat(), &self.tools, "<|start|>assistant"),
+            false => ReplyParser::in_form(self.form, &self.tools, self.prompt_end),
+        };
         let answer = self.answer.clone().map(|schema| Schema::new(schema).unwrap());
         let demands = Demands { choice: &self.choice, parallel: self.parallel, answer: answer.as_ref() };
         let constraint = GRAMMARS.constrain(&mut parser, &demands);
@@ -102,8 +105,8 @@ fn written(form: &CallForm, calls: &[(&str, &str)]) -> String {
 const ATTIC: (&str, &str) = ("lamp", r#"{"room": "attic"}"#);
 
 /// One form of each kind of body and grouping.
-fn kinds_of_form() -> [&'static CallForm; 7] {
-    ["Hermes", "Qwen's XML", "GLM", "Gemma 4", "Mistral", "Granite 3", "Llama 3"].map(form)
+fn kinds_of_form() -> [&'static CallForm; 8] {
+    ["LFM2", "Hermes", "Qwen's XML", "GLM", "Gemma 4", "Mistral", "Granite 3", "Llama 3"].map(form)
 }
 
 #[test]
@@ -302,5 +305,28 @@ fn a_definition_that_many_arguments_repeat_cannot_swell_the_grammar() {
         let demands = Demands { choice: &ToolChoice::Required, parallel: true, answer: None };
         let refusal = GRAMMARS.constrain(&mut ReplyParser::in_form(form, &tools, ""), &demands).err().unwrap();
         assert!(refusal.to_string().contains("past the limit"), "{refusal}");
+    }
+}
+
+#[test]
+fn harmonys_answers_are_held_after_their_headers() {
+    const THOUGHT: &str = "<|channel|>analysis<|message|>Any text.<|end|><|start|>assistant";
+    let call = |header: &str, json: &str| format!("{header}<|message|>{json}");
+    let late = "<|channel|>commentary to=functions.lamp <|constrain|>json";
+    let early = " to=functions.lamp<|channel|>commentary json";
+    let mut json = Case::new(&HARMONY, ToolChoice::Auto);
+    json.answer = Some(json!({ "type": "integer" }));
+    for thought in ["", THOUGHT] {
+        let allows = |case: &Case, rest: String| case.allows(&format!("{thought}{rest}"));
+        for case in [&Case::new(&HARMONY, ToolChoice::Required), &Case::new(&HARMONY, ToolChoice::Auto), &json] {
+            for header in [late, early] {
+                assert!(allows(case, call(header, ATTIC.1)), "{thought}{header}");
+                assert!(!allows(case, call(header, r#"{"room": 3}"#)), "{thought}{header}");
+            }
+            let is_free = case.choice == ToolChoice::Auto && case.answer.is_none();
+            assert_eq!(allows(case, call("<|channel|>final", "Text.")), is_free);
+        }
+        assert!(allows(&json, call("<|channel|>final", "12")));
+        assert!(allows(&json, call("<|channel|>final <|constrain|>json", "12")) && !allows(&json, "12".into()));
     }
 }

@@ -1,6 +1,5 @@
 //! Grouped-query attention, with optional biases, head norms, an output gate, a window, or another layer's cache.
 
-use std::io::{self, Read};
 use std::sync::Arc;
 
 use super::{Body, Output, Site};
@@ -11,9 +10,9 @@ use crate::model::keys::Keys;
 use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::{Loader, Norm};
 use crate::model::pass::Pass;
-use crate::model::rope::RopeSpec;
-use crate::model::state::{Access, Blanks, Rewind, State, damaged};
-use crate::offload::{Pieces, abi, sublayers};
+use crate::model::rope::{QueryGrowth, RopeSpec};
+use crate::model::state::{Blanks, Rewind, State};
+use crate::offload::{abi, sublayers};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
@@ -26,6 +25,9 @@ pub struct AttentionSpec {
     pub pairing: Pairing,
     /// What queries are multiplied by, after their rotation.
     pub score_scale: f32,
+    pub query_growth: Option<QueryGrowth>,
+    /// Whether each head has a learnt score that takes a share of the softmax, and adds nothing.
+    pub has_sinks: bool,
     /// Whether Q, K and V must have biases. They always may.
     pub needs_biases: bool,
     /// Whether each query head and each key head is normalised.
@@ -73,6 +75,8 @@ impl AttentionSpec {
             rope: None,
             pairing,
             score_scale: 1.0 / (head_size as f32).sqrt(),
+            query_growth: None,
+            has_sinks: false,
             needs_biases: false,
             normalises_queries_and_keys: false,
             normalises_values: false,
@@ -91,7 +95,7 @@ impl AttentionSpec {
             (loader.width, self.heads * self.query_stride(), self.kv_heads * self.head_size);
         let fused = loader.keys.has_tensor("attn_qkv");
         let matrix = |loader: &mut Loader<'_>, name: &str, first: usize, rows: usize| match fused {
-            true => loader.matrix_part("attn_qkv", &[width, query_rows + 2 * kv_rows], first..first + rows),
+            true => loader.linear_part("attn_qkv", &[width, query_rows + 2 * kv_rows], first..first + rows),
             false => loader.matrix(name, &[width, rows]),
         };
         let bias = |loader: &mut Loader<'_>, name: &str, len: usize| {
@@ -126,7 +130,8 @@ impl AttentionSpec {
             query_bias: bias(loader, "attn_q.bias", query_rows)?,
             query_norm: norm(loader, "attn_q_norm")?,
             own,
-            output: loader.matrix("attn_output", &[self.heads * self.head_size, width])?,
+            sinks: self.has_sinks.then(|| loader.values("attn_sinks", &[self.heads])).transpose()?,
+            output: loader.linear("attn_output", &[self.heads * self.head_size, width])?,
         })
     }
 }
@@ -140,6 +145,7 @@ pub struct Attention {
     query_bias: Option<Vec<f32>>,
     query_norm: Option<Norm>,
     own: Option<KeysAndValues>,
+    sinks: Option<Vec<f32>>,
     output: Matrix,
 }
 
@@ -161,7 +167,7 @@ impl Attention {
     }
 
     fn layout(&self, ty: KvType) -> HeadLayout {
-        HeadLayout { ty, size: self.spec.head_size }
+        HeadLayout::plain(ty, self.spec.head_size)
     }
 }
 
@@ -211,21 +217,24 @@ impl Body for Attention {
         let (cpu, memory, spec) = (&mut *pass.cpu, &mut *pass.memory, &self.spec);
         let (floats, angles) = (cpu.floats(), &memory.angles[self.angles]);
         let (size, query_stride) = (spec.head_size, spec.query_stride());
+        let batch = &pass.batch;
         cpu.enter("attention");
         cpu.map_rows(&mut memory.wide, self.query.rows(), |row, queries| {
             if let Some(bias) = &self.query_bias {
                 floats.add_scaled(queries, bias, 1.0);
             }
+            let scale = spec.score_scale * spec.query_growth.map_or(1.0, |growth| growth.at(batch.position(row)));
             for query in queries.chunks_exact_mut(query_stride).map(|head| &mut head[..size]) {
                 if let Some(norm) = &self.query_norm {
                     norm.apply(floats, query);
                 }
                 floats.rotate(spec.pairing, query, angles.row(row));
-                floats.scale(query, spec.score_scale);
+                floats.scale(query, scale);
             }
         });
         let caches = pass.batch.states::<KvCache>(self.borrowed_state().unwrap_or(site.sublayer));
-        cpu.attend(AttentionShape { heads: spec.heads, size, query_stride }, caches, &memory.wide, &mut memory.mixed);
+        let shape = AttentionShape { heads: spec.heads, size, sinks: self.sinks.as_deref(), query_stride };
+        cpu.attend(shape, caches, &memory.wide, &mut memory.mixed);
 
         let width = self.output.depth();
         cpu.enter("attn_output");
@@ -242,7 +251,7 @@ impl Body for Attention {
     }
 
     fn lend<'a>(&'a self, lending: &mut Lending<'a>) -> Result<LentBody, Declined> {
-        let Self { spec, angles, rotated, query, query_bias, query_norm, own, output } = self;
+        let Self { spec, angles, rotated, query, query_bias, query_norm, own, sinks, output } = self;
         let AttentionSpec {
             heads,
             kv_heads,
@@ -250,14 +259,22 @@ impl Body for Attention {
             mask,
             pairing,
             score_scale,
+            query_growth,
             gates_output,
             cache,
             // Loading has turned these into the angles, biases, norms and matrices that are passed on below.
             rope: _,
+            has_sinks: _,
             needs_biases: _,
             normalises_queries_and_keys: _,
             normalises_values: _,
         } = *spec;
+        if sinks.is_some() {
+            return Err("attention sinks");
+        }
+        if query_growth.is_some() {
+            return Err("queries that grow with their position");
+        }
         let (key, value, key_bias, value_bias, key_norm, value_epsilon) = match own {
             Some(KeysAndValues { key, value, key_bias, value_bias, key_norm, value_epsilon }) => (
                 Some(key),
@@ -335,56 +352,5 @@ impl Body for Attention {
 
     fn looks_ahead(&self) -> bool {
         self.spec.mask == Mask::TwoWay
-    }
-}
-
-/// The stored form is the number of the first block that is held (u32), and then the pages.
-impl State for KvCache {
-    fn fork(&self) -> Box<dyn State> {
-        Box::new(self.clone())
-    }
-
-    fn can_go_back(&self, len: usize) -> bool {
-        self.can_resume_at(len)
-    }
-
-    fn go_back(&mut self, len: usize) {
-        self.truncate(len);
-    }
-
-    fn bytes_held(&self, _tokens: usize, is_unseen: &mut dyn FnMut(usize) -> bool) -> usize {
-        self.pages().filter(|&(address, _)| is_unseen(address)).map(|(_, page)| page.len()).sum()
-    }
-
-    fn first_piece_seen_from(&self, position: usize) -> usize {
-        self.first_block_seen_from(position)
-    }
-
-    fn pieces(&mut self, access: Access) -> Result<Pieces<'_>> {
-        match access {
-            Access::Read => {}
-            Access::Advance(positions) => self.prepare(positions)?,
-            Access::Fill(blocks) => KvCache::restore(self, blocks, |_| Ok(()))?,
-        }
-        // SAFETY: a piece is a page, and those to be written have just been made this cache's alone.
-        Ok(unsafe { Pieces::new(self.first_block(), self.page_starts()) })
-    }
-
-    fn store(&self, put: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        put(&(self.first_block() as u32).to_le_bytes())?;
-        self.pages().try_for_each(|(_, page)| put(page))
-    }
-
-    fn restore(&mut self, tokens: usize, source: &mut dyn Read) -> io::Result<()> {
-        let mut first_block = [0; 4];
-        source.read_exact(&mut first_block)?;
-        let blocks = u32::from_le_bytes(first_block) as usize..tokens.div_ceil(KV_BLOCK);
-        let fill =
-            |page: &mut [u8]| source.read_exact(page).map_err(|source| Error::Io { context: String::new(), source });
-        KvCache::restore(self, blocks, fill).map_err(|error| match error {
-            Error::Io { source, .. } => source,
-            other => io::Error::other(other),
-        })?;
-        if self.can_resume_at(tokens) { Ok(()) } else { Err(damaged("a layer lacks some of its positions")) }
     }
 }

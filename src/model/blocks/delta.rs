@@ -1,36 +1,33 @@
 //! Gated DeltaNet: linear attention with a recurrent state.
 
-use std::io::{self, Read};
-use std::sync::Arc;
-
-use super::{Body, Output, Site};
+use super::recurrent::{LARGEST_HEAD, Mixer, Recurrent};
 use crate::cpu::{
-    Activation, DeltaInputs, DeltaShape, DeltaState, Forms, KvType, Matrix, Write, exp, sigmoid, softplus,
+    Activation, Buffer, Convolution, Cpu, Floats, Heads, Matrix, Recurrence, Rule, Write, exp, sigmoid, softplus,
 };
 use crate::model::keys::Keys;
 use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::{Loader, Norm};
-use crate::model::pass::Pass;
-use crate::model::state::{Access, Blanks, Rewind, State};
-use crate::offload::{Pieces, abi, sublayers};
+use crate::model::pass::Memory;
+use crate::offload::{abi, sublayers};
 use crate::{Error, Result};
 
-/// A sequence's state grows with the square of the head size, whatever the size of the file.
-const LARGEST_HEAD: usize = 1024;
-
+#[derive(Clone, Copy)]
 pub struct DeltaSpec {
-    pub shape: DeltaShape,
+    pub key_heads: usize,
+    pub value_heads: usize,
+    /// Of every head; a multiple of 16.
+    pub size: usize,
+    pub taps: usize,
+    /// Whether the value heads that share a key head are neighbours. If not, head `h` uses key head `h % key_heads`.
+    pub adjacent: bool,
+    /// What the gates of the output pass through.
+    pub output_gate: Activation,
 }
 
 impl DeltaSpec {
     pub fn read(keys: Keys<'_>) -> Result<Self> {
-        let shape = DeltaShape {
-            key_heads: keys.size("ssm.group_count")?,
-            value_heads: keys.size("ssm.time_step_rank")?,
-            size: keys.size("ssm.state_size")?,
-            taps: keys.size("ssm.conv_kernel")?,
-        };
-        let DeltaShape { key_heads, value_heads, size, taps } = shape;
+        let (key_heads, value_heads) = (keys.size("ssm.group_count")?, keys.size("ssm.time_step_rank")?);
+        let (size, taps) = (keys.size("ssm.state_size")?, keys.size("ssm.conv_kernel")?);
         if !size.is_multiple_of(16) || size > LARGEST_HEAD || taps < 2 || !value_heads.is_multiple_of(key_heads) {
             return Err(Error::Unsupported(format!(
                 "delta layers need a head size that is a multiple of 16 up to {LARGEST_HEAD}, two taps or more, and \
@@ -38,109 +35,172 @@ impl DeltaSpec {
                  {key_heads}"
             )));
         }
-        Ok(Self { shape })
+        Ok(Self { key_heads, value_heads, size, taps, adjacent: false, output_gate: Activation::Silu })
     }
 
-    pub(super) fn load(self, loader: &mut Loader<'_>) -> Result<Delta> {
-        let Self { shape } = self;
-        let DeltaShape { value_heads, size, taps, .. } = shape;
-        let (width, inner) = (loader.width, value_heads * size);
-        let by_channel = loader.values("ssm_conv1d", &[taps, shape.channels()])?;
-        let by_tap = |head: &[f32]| (0..taps * size).map(|at| head[at % size * taps + at / size]).collect::<Vec<_>>();
-        Ok(Delta {
-            shape,
-            qkv: loader.matrix("attn_qkv", &[width, shape.channels()])?,
-            gate: loader.matrix("attn_gate", &[width, inner])?,
-            alpha: loader.matrix("ssm_alpha", &[width, value_heads])?,
-            beta: loader.matrix("ssm_beta", &[width, value_heads])?,
-            convolution: by_channel.chunks_exact(taps * size).flat_map(by_tap).collect(),
+    pub(super) fn load(self, loader: &mut Loader<'_>) -> Result<Recurrent<Delta>> {
+        let Self { key_heads, value_heads, size, taps, adjacent, output_gate: _ } = self;
+        let (width, keys, inner) = (loader.width, key_heads * size, value_heads * size);
+        let channels = 2 * keys + inner;
+        let mut pair = |fused: &str, apart: [(&str, usize); 2]| -> Result<Pair> {
+            if loader.keys.has_tensor(fused) {
+                return loader.matrix(fused, &[width, apart[0].1 + apart[1].1]).map(|one| Pair::ByKeyHead(one.into()));
+            }
+            let [first, second] = apart.map(|(name, rows)| loader.matrix(name, &[width, rows]));
+            Ok(Pair::Apart([first?, second?].into()))
+        };
+        let channels_and_gates = pair("ssm_in", [("attn_qkv", channels), ("attn_gate", inner)])?;
+        let alpha_and_beta = pair("ssm_ba", [("ssm_alpha", value_heads), ("ssm_beta", value_heads)])?;
+        // Ollama's files leave the suffix off.
+        let bias_name = if loader.keys.has_tensor("ssm_dt.bias") { "ssm_dt.bias" } else { "ssm_dt" };
+        let mixer = Delta {
+            spec: self,
+            channels_and_gates,
+            alpha_and_beta,
             decay_rates: loader.values("ssm_a", &[value_heads])?,
-            decay_biases: loader.values("ssm_dt.bias", &[value_heads])?,
+            decay_biases: loader.values(bias_name, &[value_heads])?,
             norm: loader.norm("ssm_norm", size)?,
-            output: loader.matrix("ssm_out", &[inner, width])?,
-        })
+        };
+        let plain = loader.convolution("ssm_conv1d", taps, channels, size)?;
+        let convolution = Convolution { silu: true, unit_length: (2 * key_heads, loader.epsilon), ..plain };
+        let starts = [0, keys, 2 * keys];
+        let heads = Heads {
+            count: value_heads,
+            key_size: size,
+            value_size: size,
+            starts,
+            key_heads,
+            adjacent,
+            rule: Rule::Delta,
+        };
+        let output = loader.matrix("ssm_out", &[inner, width])?;
+        Ok(Recurrent { recurrence: Recurrence { convolution, heads: Some(heads) }, output, mixer })
+    }
+}
+
+/// Two products, which Qwen3-Next makes with one matrix.
+enum Pair {
+    Apart(Box<[Matrix; 2]>),
+    /// It has all the rows that go with the first key head, then those of the second, and so on.
+    ByKeyHead(Box<Matrix>),
+}
+
+impl Pair {
+    fn matrices(&self) -> &[Matrix] {
+        match self {
+            Self::Apart(both) => &both[..],
+            Self::ByKeyHead(one) => std::slice::from_ref(one),
+        }
+    }
+
+    fn matrices_mut(&mut self) -> &mut [Matrix] {
+        match self {
+            Self::Apart(both) => &mut both[..],
+            Self::ByKeyHead(one) => std::slice::from_mut(one),
+        }
+    }
+
+    /// The products for [`Cpu::project`]. A fused one goes to `fused`.
+    fn products<'a>(
+        &'a self,
+        apart: [&'a mut Buffer; 2],
+        fused: &'a mut Buffer,
+    ) -> [(Option<&'a Matrix>, &'a mut Buffer); 2] {
+        let [first, second] = apart;
+        match self {
+            Self::Apart(both) => [(Some(&both[0]), first), (Some(&both[1]), second)],
+            Self::ByKeyHead(one) => [(Some(one), fused), (None, second)],
+        }
     }
 }
 
 pub struct Delta {
-    shape: DeltaShape,
-    qkv: Matrix,
-    gate: Matrix,
-    alpha: Matrix,
-    beta: Matrix,
-    /// By head, tap and channel.
-    convolution: Vec<f32>,
+    spec: DeltaSpec,
+    channels_and_gates: Pair,
+    alpha_and_beta: Pair,
     /// For each value head, γ = exp(`decay_rates` * softplus(alpha + `decay_biases`)).
     decay_rates: Vec<f32>,
     decay_biases: Vec<f32>,
     norm: Norm,
-    output: Matrix,
 }
 
 impl Delta {
-    /// The matrices that read the sublayer's input.
-    fn inputs(&self) -> [&Matrix; 4] {
-        [&self.qkv, &self.gate, &self.alpha, &self.beta]
+    /// Takes rows out of `fused`, where each key head has a `period` of values. For each of the `runs` (a start and a
+    /// length within the period), a row of `out` gets that run of every key head.
+    fn separate(&self, cpu: &mut Cpu, (fused, period): (&[f32], usize), runs: &[(usize, usize)], out: &mut Buffer) {
+        let key_heads = self.spec.key_heads;
+        let width = key_heads * runs.iter().map(|(_, len)| len).sum::<usize>();
+        cpu.map_rows(out.resized(fused.len() / (key_heads * period) * width), width, |row, mut out| {
+            for &(start, len) in runs {
+                for head in fused[row * key_heads * period..].chunks_exact(period).take(key_heads) {
+                    let filled;
+                    (filled, out) = out.split_at_mut(len);
+                    filled.copy_from_slice(&head[start..][..len]);
+                }
+            }
+        });
     }
 }
 
-impl Body for Delta {
-    fn matrices(&self) -> Vec<&Matrix> {
-        self.inputs().into_iter().chain([&self.output]).collect()
+impl Mixer for Delta {
+    const ROLES: [&'static str; 3] = ["ssm_in", "delta_rule", "ssm_out"];
+
+    fn inputs(&self) -> impl Iterator<Item = &Matrix> {
+        self.channels_and_gates.matrices().iter().chain(self.alpha_and_beta.matrices())
     }
 
-    fn matrices_mut(&mut self) -> Vec<&mut Matrix> {
-        vec![&mut self.qkv, &mut self.gate, &mut self.alpha, &mut self.beta, &mut self.output]
+    fn inputs_mut(&mut self) -> impl Iterator<Item = &mut Matrix> {
+        self.channels_and_gates.matrices_mut().iter_mut().chain(self.alpha_and_beta.matrices_mut())
     }
 
-    fn input_forms(&self) -> Forms {
-        Matrix::forms(self.inputs())
-    }
+    fn project(&self, cpu: &mut Cpu, memory: &mut Memory) {
+        let Memory { input, wide, branch, narrow: [decays, strengths], mixed, spare, .. } = memory;
+        let [channels, gates] = self.channels_and_gates.products([wide, branch], mixed);
+        let [alphas, betas] = self.alpha_and_beta.products([decays, strengths], spare);
+        cpu.project(input, Write::Replace, [channels, gates, alphas, betas]);
 
-    /// Advances the states. The value heads are left in `memory.mixed`, and their gates in `memory.branch`.
-    fn absorb(&self, pass: &mut Pass<'_, '_>, site: Site<'_>) -> Result<()> {
-        let (cpu, memory) = (&mut *pass.cpu, &mut *pass.memory);
-        let [qkv, gate, alpha, beta] = self.inputs().map(Some);
-        let ([decays, strengths], gates) = (&mut memory.narrow, &mut memory.branch);
-        cpu.enter("ssm_in");
-        let products = [(qkv, &mut memory.wide), (gate, gates), (alpha, decays), (beta, strengths)];
-        cpu.project(&memory.input, Write::Replace, products);
-
-        cpu.enter("delta_rule");
-        cpu.map_rows(decays, self.shape.value_heads, |_, decays| {
+        let DeltaSpec { key_heads, value_heads, size, .. } = self.spec;
+        let sharing = value_heads / key_heads;
+        if let Pair::ByKeyHead(_) = self.channels_and_gates {
+            let (values, fused) = (sharing * size, (&mixed[..], 2 * size + 2 * sharing * size));
+            self.separate(cpu, fused, &[(0, size), (size, size), (2 * size, values)], wide);
+            self.separate(cpu, fused, &[(2 * size + values, values)], branch);
+        }
+        if let Pair::ByKeyHead(_) = self.alpha_and_beta {
+            self.separate(cpu, (spare, 2 * sharing), &[(0, sharing)], strengths);
+            self.separate(cpu, (spare, 2 * sharing), &[(sharing, sharing)], decays);
+        }
+        cpu.map_rows(decays, value_heads, |_, decays| {
             for ((decay, rate), bias) in decays.iter_mut().zip(&self.decay_rates).zip(&self.decay_biases) {
                 *decay = exp(rate * softplus(*decay + bias));
             }
         });
         cpu.map_rows(strengths, 1, |_, strength| strength[0] = sigmoid(strength[0]));
-        let states = pass.batch.states_mut::<Recurrent>(site.sublayer).map(|(run, state)| (run, state.to_mut()));
-        let inputs = DeltaInputs { channels: &mut memory.wide, decays, strengths };
-        cpu.delta(self.shape, (&self.convolution, self.norm.epsilon), states, inputs, &mut memory.mixed);
-        Ok(())
     }
 
-    fn emit(&self, pass: &mut Pass<'_, '_>, _: Site<'_>) -> Output<'_> {
-        let (cpu, memory) = (&mut *pass.cpu, &mut *pass.memory);
-        let (floats, width) = (cpu.floats(), self.output.depth());
-        cpu.enter("ssm_out");
-        cpu.fill(memory.hidden.reset(width, pass.batch.rows(), Matrix::forms([&self.output])), |row, out| {
-            out.copy_from_slice(&memory.mixed[row * width..][..width]);
-            out.chunks_exact_mut(self.shape.size).for_each(|head| self.norm.apply(floats, head));
-            floats.gate(Activation::Silu, out, &memory.branch[row * width..][..width]);
-        });
-        Output::Product(&self.output)
+    fn finish(&self, floats: Floats, result: &mut [f32], gates: &[f32]) {
+        result.chunks_exact_mut(self.spec.size).for_each(|head| self.norm.apply(floats, head));
+        floats.gate(self.spec.output_gate, result, gates);
     }
 
-    fn lend<'a>(&'a self, lending: &mut Lending<'a>) -> Result<LentBody, Declined> {
-        let Self { shape, qkv, gate, alpha, beta, convolution, decay_rates, decay_biases, norm, output } = self;
-        let DeltaShape { key_heads, value_heads, size, taps } = *shape;
+    fn lend<'a>(body: &'a Recurrent<Self>, lending: &mut Lending<'a>) -> Result<LentBody, Declined> {
+        let Recurrent { recurrence, output, mixer } = body;
+        let Self { spec, channels_and_gates, alpha_and_beta, decay_rates, decay_biases, norm } = mixer;
+        let DeltaSpec { key_heads, value_heads, size, taps, adjacent, output_gate } = *spec;
+        let ([qkv, gate], [alpha, beta], false) = (channels_and_gates.matrices(), alpha_and_beta.matrices(), adjacent)
+        else {
+            return Err("delta layers in Qwen3-Next's order");
+        };
+        if output_gate != Activation::Silu {
+            return Err("delta layers with a sigmoid gate");
+        }
         let delta = abi::Delta {
             qkv: lending.matrix(qkv),
             gate: lending.matrix(gate),
             alpha: lending.matrix(alpha),
             beta: lending.matrix(beta),
             output: lending.matrix(output),
-            convolution: lending.floats(Some(convolution)),
+            convolution: lending.floats(Some(&recurrence.convolution.taps)),
             decay_rates: lending.floats(Some(decay_rates)),
             decay_biases: lending.floats(Some(decay_biases)),
             norm: lending.norm(Some(norm)),
@@ -150,58 +210,5 @@ impl Body for Delta {
             taps: taps as u32,
         };
         Ok(lending.body(sublayers::BODY_DELTA, delta))
-    }
-
-    fn rewind(&self) -> Option<Rewind> {
-        Some(Rewind::Never)
-    }
-
-    fn empty_state(&self, blanks: &mut Blanks) -> Option<Box<dyn State>> {
-        Some(Box::new(Recurrent(blanks.zeros(self.shape.state_len()))))
-    }
-
-    fn state_bytes(&self, _tokens: usize, _batch: usize, _: KvType) -> u64 {
-        (self.shape.state_len() * size_of::<f32>()) as u64
-    }
-}
-
-/// A state of a fixed size, which each token overwrites. Its stored form is its floats.
-struct Recurrent(Arc<DeltaState>);
-
-impl Recurrent {
-    /// Copies the state first if a fork shares it.
-    fn to_mut(&mut self) -> &mut DeltaState {
-        Arc::make_mut(&mut self.0)
-    }
-}
-
-impl State for Recurrent {
-    fn fork(&self) -> Box<dyn State> {
-        Box::new(Self(Arc::clone(&self.0)))
-    }
-
-    fn can_go_back(&self, _len: usize) -> bool {
-        false
-    }
-
-    fn go_back(&mut self, _len: usize) {
-        unreachable!("a recurrent state cannot go back");
-    }
-
-    fn bytes_held(&self, _tokens: usize, is_unseen: &mut dyn FnMut(usize) -> bool) -> usize {
-        if is_unseen(Arc::as_ptr(&self.0).addr()) { size_of_val::<[f32]>(&self.0) } else { 0 }
-    }
-
-    fn pieces(&mut self, _: Access) -> Result<Pieces<'_>> {
-        // SAFETY: the one piece is the floats, which have just been made this state's alone.
-        Ok(unsafe { Pieces::new(0, [self.to_mut().as_mut_ptr().cast()]) })
-    }
-
-    fn store(&self, put: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        put(bytemuck::cast_slice(&self.0[..]))
-    }
-
-    fn restore(&mut self, _tokens: usize, source: &mut dyn Read) -> io::Result<()> {
-        source.read_exact(bytemuck::cast_slice_mut(&mut self.to_mut()[..]))
     }
 }

@@ -12,14 +12,15 @@ use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::{Loader, Norm, copy_row};
 use crate::model::packing::ExpertCache;
 use crate::model::pass::{Memory, Pass};
+use crate::model::router::{Router, RouterSpec};
 use crate::model::routing::RoutedWork;
 use crate::offload::sublayers;
 
 pub struct ExpertsSpec {
-    pub count: usize,
-    /// How many experts each token uses.
-    pub used: usize,
+    pub router: RouterSpec,
     pub routed: FfnSpec,
+    /// The width to which the input of the routed experts is narrowed, and from which their sum is widened again.
+    pub narrowed: Option<usize>,
     pub shared: Option<FfnSpec>,
     /// A matrix of one row, whose sigmoid weighs the shared FFN.
     pub shared_gate: Option<&'static str>,
@@ -38,24 +39,23 @@ pub struct BranchNormsSpec {
 impl ExpertsSpec {
     /// Routed experts and nothing else.
     pub fn read(keys: Keys<'_>, activation: Activation) -> Result<Self> {
-        let (count, used) = (keys.size("expert_count")?, keys.size("expert_used_count")?);
-        if used > count {
-            return Err(keys.bad_key("expert_used_count", &format!("is {used}, of only {count} experts")));
-        }
-        let routed = FfnSpec::routed(keys, activation)?;
-        Ok(Self { count, used, routed, shared: None, shared_gate: None, branch_norms: None })
+        let (router, routed) = (RouterSpec::plain(keys)?, FfnSpec::routed(keys, activation)?);
+        Ok(Self { router, routed, narrowed: None, shared: None, shared_gate: None, branch_norms: None })
     }
 
     pub(super) fn load(self, loader: &mut Loader<'_>) -> Result<Experts> {
-        let Self { count, used, routed, shared, shared_gate, branch_norms } = self;
-        let width = loader.width;
+        let Self { router, routed, narrowed, shared, shared_gate, branch_norms } = self;
+        let (width, count) = (loader.width, router.count);
+        let mut narrowing = |narrow: usize| -> Result<[Matrix; 2]> {
+            Ok([loader.linear("ffn_latent_down", &[width, narrow])?, loader.linear("ffn_latent_up", &[narrow, width])?])
+        };
         Ok(Experts {
-            used,
-            router: loader.matrix("ffn_gate_inp", &[width, count])?,
-            routed: routed.load(loader, count)?,
+            narrowing: narrowed.map(&mut narrowing).transpose()?,
+            scorer: loader.linear("ffn_gate_inp", &[width, count])?,
+            routed: routed.load(loader, narrowed.unwrap_or(width), count)?,
             cache: Mutex::new(ExpertCache::new(count)),
-            scales: loader.optional_values("ffn_down_exps.scale", count)?,
-            shared: shared.map(|shared| shared.load(loader, 1)).transpose()?,
+            router: router.load(loader)?,
+            shared: shared.map(|shared| shared.load(loader, width, 1)).transpose()?,
             shared_gate: shared_gate.map(|name| loader.matrix(name, &[width, 1])).transpose()?,
             branch_norms: branch_norms.map(|norms| norms.load(loader)).transpose()?,
         })
@@ -77,13 +77,13 @@ impl BranchNormsSpec {
 }
 
 pub struct Experts {
-    used: usize,
-    router: Matrix,
+    scorer: Matrix,
+    router: Router,
+    /// The matrices before the routed experts and after their sum.
+    narrowing: Option<[Matrix; 2]>,
     routed: Ffn,
     /// For when there is no room to pack all of `routed`.
     cache: Mutex<ExpertCache>,
-    /// A factor on each expert's output.
-    scales: Option<Vec<f32>>,
     shared: Option<Ffn>,
     shared_gate: Option<Matrix>,
     branch_norms: Option<BranchNorms>,
@@ -111,23 +111,38 @@ impl Experts {
         }
     }
 
+    /// Chooses the experts. Their narrowed input, if they have one, is left in `memory.wide`.
     fn route(&self, cpu: &mut Cpu, memory: &mut Memory) {
         if let Some(norms) = &self.branch_norms {
-            memory.set_input(cpu, Some(&norms.router), Matrix::forms([&self.router]));
+            memory.set_input(cpu, Some(&norms.router), Matrix::forms([&self.scorer]));
         }
         cpu.enter("router");
-        cpu.project(&memory.input, Write::Replace, [(Some(&self.router), &mut memory.routing.scores)]);
-        memory.routing.choose(cpu, self.router.rows(), self.used, self.scales.as_deref());
+        let products = [(Some(&self.scorer), &mut memory.routing.scores), (self.narrower(), &mut memory.wide)];
+        cpu.project(&memory.input, Write::Replace, products);
+        memory.routing.choose(cpu, &self.router);
+    }
+
+    fn narrower(&self) -> Option<&Matrix> {
+        self.narrowing.as_ref().map(|[narrower, _]| narrower)
     }
 
     /// Adds each token's experts, best first, and then the shared FFN, into `memory.mixed`.
     fn sum(&self, cpu: &mut Cpu, memory: &mut Memory) {
-        let Memory { width, residual, branch, mixed, routing, narrow: [gates, _], .. } = memory;
+        let Memory { width, residual, hidden, branch, mixed, routing, narrow: [gates, _], .. } = memory;
         let (floats, width) = (cpu.floats(), *width);
-        cpu.enter("experts_sum");
-        cpu.map_rows(mixed.resized(residual.len()), width, |token, sum| {
+        let add_routed = |token: usize, sum: &mut [f32]| {
             sum.fill(0.0);
-            routing.outputs_of(token, width).for_each(|(output, weight)| floats.add_scaled(sum, output, weight));
+            routing.outputs_of(token, sum.len()).for_each(|(output, weight)| floats.add_scaled(sum, output, weight));
+        };
+        cpu.enter("experts_sum");
+        if let Some([_, widener]) = &self.narrowing {
+            cpu.fill(hidden.reset(widener.depth(), residual.len() / width, Matrix::forms([widener])), add_routed);
+            cpu.project(hidden, Write::Replace, [(Some(widener), &mut *mixed)]);
+        }
+        cpu.map_rows(mixed.resized(residual.len()), width, |token, sum| {
+            if self.narrowing.is_none() {
+                add_routed(token, sum);
+            }
             if let Some(norms) = &self.branch_norms {
                 norms.routed_output.apply(floats, sum);
             }
@@ -142,17 +157,18 @@ impl Experts {
 impl Body for Experts {
     fn matrices(&self) -> Vec<&Matrix> {
         let shared = self.shared_gate.iter().chain(self.shared.iter().flat_map(Ffn::matrices));
-        shared.chain([&self.router]).chain(self.routed.matrices()).collect()
+        shared.chain([&self.scorer]).chain(self.narrowing.iter().flatten()).chain(self.routed.matrices()).collect()
     }
 
     fn matrices_mut(&mut self) -> Vec<&mut Matrix> {
         let shared = self.shared_gate.iter_mut().chain(self.shared.iter_mut().flat_map(Ffn::matrices_mut));
-        shared.chain([&mut self.router]).chain(self.routed.matrices_mut()).collect()
+        let narrowing = self.narrowing.iter_mut().flatten();
+        shared.chain([&mut self.scorer]).chain(narrowing).chain(self.routed.matrices_mut()).collect()
     }
 
     fn input_forms(&self) -> Forms {
-        let router = self.branch_norms.is_none().then_some(&self.router);
-        Matrix::forms(self.shared.iter().flat_map(Ffn::inputs).chain(&self.shared_gate).chain(router))
+        let routing = self.branch_norms.is_none().then_some(&self.scorer).into_iter().chain(self.narrower());
+        Matrix::forms(self.shared.iter().flat_map(Ffn::inputs).chain(&self.shared_gate).chain(routing))
     }
 
     fn emit(&self, pass: &mut Pass<'_, '_>, site: Site<'_>) -> Output<'_> {
@@ -161,14 +177,22 @@ impl Body for Experts {
             self.run_shared(cpu, memory, shared);
         }
         self.route(cpu, memory);
-        let Memory { residual, input, hidden, routing, .. } = memory;
-        self.run(&mut RoutedWork { cpu, input, hidden, routing }, residual, site.norm);
+        let Memory { residual, wide, input, hidden, routing, .. } = memory;
+        let (rows, norm) = if self.narrowing.is_some() { (wide, None) } else { (residual, site.norm) };
+        self.run(&mut RoutedWork { cpu, input, hidden, routing }, rows, norm);
         self.sum(cpu, memory);
         Output::Rows
     }
 
     fn lend<'a>(&'a self, lending: &mut Lending<'a>) -> Result<LentBody, Declined> {
-        let Self { used, router, routed, cache: _, scales, shared, shared_gate, branch_norms } = self;
+        let Self { scorer, router, narrowing, routed, cache: _, shared, shared_gate, branch_norms } = self;
+        if !router.ranks_by_score() {
+            return Err("experts that are not weighed by the softmax of their scores");
+        }
+        if narrowing.is_some() {
+            return Err("experts that are narrower than the residual");
+        }
+        let Router { spec: RouterSpec { count, used, .. }, preferences: _, scales } = router;
         let [router_norm, routed_input_norm, routed_output_norm, shared_output_norm] = match branch_norms {
             Some(BranchNorms { router, routed_input, routed_output, shared_output }) => {
                 [router, routed_input, routed_output, shared_output].map(|norm| lending.norm(Some(norm)))
@@ -176,13 +200,14 @@ impl Body for Experts {
             None => [lending.norm(None); 4],
         };
         let stride = |matrix: &Matrix| (matrix.tensor().bytes().len() / matrix.experts()) as u64;
+        let mut strides = routed.inputs().map(stride);
         let shared = shared.as_ref().map(|shared| shared.describe(lending)).transpose()?;
         let shared_gate = shared_gate.as_ref().map(|gate| lending.matrix(gate));
         let experts = sublayers::Experts {
-            router: lending.matrix(router),
+            router: lending.matrix(scorer),
             routed: routed.describe(lending)?,
-            gate_stride: stride(routed.inputs()[0]),
-            up_stride: stride(routed.inputs()[1]),
+            gate_stride: strides.next().unwrap_or(0),
+            up_stride: strides.next().unwrap_or(0),
             down_stride: stride(&routed.down),
             scales: lending.floats(scales.as_deref()),
             shared: shared.map_or(ptr::null(), |shared| lending.lender.keep(shared)),
@@ -191,7 +216,7 @@ impl Body for Experts {
             routed_input_norm,
             routed_output_norm,
             shared_output_norm,
-            count: router.rows() as u32,
+            count: *count as u32,
             used: *used as u32,
         };
         Ok(lending.body(sublayers::BODY_EXPERTS, experts))
@@ -204,7 +229,7 @@ impl Body for Experts {
 
 impl Routed for Experts {
     fn count_and_used(&self) -> (usize, usize) {
-        (self.router.rows(), self.used)
+        (self.router.spec.count, self.router.spec.used)
     }
 
     fn matrix_count(&self) -> usize {
@@ -217,12 +242,11 @@ impl Routed for Experts {
         let (floats, norm) = (cpu.floats(), self.branch_norms.as_ref().map(|norms| &norms.routed_input).or(norm));
         if !self.routed.down.is_packed() {
             cpu.enter("experts_fetch");
-            let [gate, up] = self.routed.inputs();
             let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-            cache.prepare(cpu, routing, [gate, up, &self.routed.down]);
+            self.routed.with_matrices(|matrices| cache.prepare(cpu, routing, matrices));
         }
         cpu.enter("experts_gate_up");
-        input.reset_by_expert(self.router.depth(), routing.slots_by_expert(), self.routed.input_forms());
+        input.reset_by_expert(self.routed.down.rows(), routing.slots_by_expert(), self.routed.input_forms());
         cpu.fill(input, |slot, out| copy_row(floats, residual, routing.token_of(slot), norm, out));
         self.routed.expand(cpu, input, hidden);
         cpu.enter("experts_down");

@@ -1,4 +1,4 @@
-//! The gated feed-forward network: one, or a stack of experts.
+//! The feed-forward network: one, or a stack of experts.
 
 use super::{Body, Output, Site};
 use crate::Result;
@@ -15,42 +15,60 @@ pub struct FfnSpec {
     /// The hidden width, where the file's keys give it. The tensors always do.
     pub hidden: Option<usize>,
     pub activation: Activation,
+    /// If not, there is no `ffn_gate`, and the activation is of `ffn_up`.
+    pub gated: bool,
 }
 
 impl FfnSpec {
+    fn read(keys: Keys<'_>, suffix: &'static str, width_key: &str, activation: Activation) -> Result<Self> {
+        Ok(Self { suffix, hidden: keys.optional_size(width_key)?, activation, gated: true })
+    }
+
     /// A layer's only FFN.
     pub fn dense(keys: Keys<'_>, activation: Activation) -> Result<Self> {
-        Ok(Self { suffix: "", hidden: keys.optional_size("feed_forward_length")?, activation })
+        Self::read(keys, "", "feed_forward_length", activation)
     }
 
     /// The expert that every token takes.
     pub fn shared(keys: Keys<'_>, activation: Activation) -> Result<Self> {
-        Ok(Self { suffix: "_shexp", hidden: keys.optional_size("expert_shared_feed_forward_length")?, activation })
+        Self::read(keys, "_shexp", "expert_shared_feed_forward_length", activation)
     }
 
     /// The experts that a router chooses among.
     pub fn routed(keys: Keys<'_>, activation: Activation) -> Result<Self> {
-        Ok(Self { suffix: "_exps", hidden: keys.optional_size("expert_feed_forward_length")?, activation })
+        Self::read(keys, "_exps", "expert_feed_forward_length", activation)
     }
 
-    pub(super) fn load(self, loader: &mut Loader<'_>, experts: usize) -> Result<Ffn> {
-        let Self { suffix, hidden, activation } = self;
+    /// `width` is that of its input and its output.
+    pub(super) fn load(self, loader: &mut Loader<'_>, width: usize, experts: usize) -> Result<Ffn> {
+        let Self { suffix, hidden, activation, gated } = self;
         let name = |part: &str| format!("ffn_{part}{suffix}");
         let stored = loader.any_tensor(&name("down"))?.dims()[0];
-        let (width, hidden) = (loader.width, hidden.unwrap_or(stored));
-        let down = loader.matrix(&name("down"), &[hidden, width, experts])?;
-        let [gate, up] = if loader.keys.has_tensor(&name("gate_up")) {
-            [0..hidden, hidden..2 * hidden]
-                .map(|rows| loader.matrix_part(&name("gate_up"), &[width, 2 * hidden, experts], rows))
-        } else {
-            ["gate", "up"].map(|part| loader.matrix(&name(part), &[width, hidden, experts]))
+        let hidden = hidden.unwrap_or(stored);
+        let down = loader.linear(&name("down"), &[hidden, width, experts])?;
+        if !gated {
+            return Ok(Ffn {
+                gate: None,
+                up: loader.linear(&name("up"), &[width, hidden, experts])?,
+                down,
+                activation,
+            });
+        }
+        // Phi-3 has both halves under the name of the second.
+        let holds_both = |name: &String| {
+            loader.keys.optional_tensor(name).is_some_and(|tensor| tensor.dims().get(1) == Some(&(2 * hidden)))
         };
-        Ok(Ffn { gate: gate?, up: up?, down, activation })
+        let [gate, up] = match [name("gate_up"), name("up")].into_iter().find(holds_both) {
+            Some(fused) => [0..hidden, hidden..2 * hidden]
+                .map(|rows| loader.linear_part(&fused, &[width, 2 * hidden, experts], rows)),
+            None => ["gate", "up"].map(|part| loader.linear(&name(part), &[width, hidden, experts])),
+        };
+        Ok(Ffn { gate: Some(gate?), up: up?, down, activation })
     }
 }
 
 pub struct Ffn {
-    gate: Matrix,
+    gate: Option<Matrix>,
     up: Matrix,
     pub down: Matrix,
     activation: Activation,
@@ -58,13 +76,21 @@ pub struct Ffn {
 
 impl Ffn {
     /// The matrices that read the input.
-    pub fn inputs(&self) -> [&Matrix; 2] {
-        [&self.gate, &self.up]
+    pub fn inputs(&self) -> impl Iterator<Item = &Matrix> {
+        self.gate.iter().chain([&self.up])
+    }
+
+    /// Calls `work` with all the matrices, in the order of their use, without allocating.
+    pub fn with_matrices(&self, work: impl FnOnce(&[&Matrix])) {
+        match &self.gate {
+            Some(gate) => work(&[gate, &self.up, &self.down]),
+            None => work(&[&self.up, &self.down]),
+        }
     }
 
     /// Fills `hidden`, which is the input of `down`.
     pub fn expand(&self, cpu: &mut Cpu, input: &Activations, hidden: &mut Activations) {
-        cpu.gated(input, self.inputs(), self.activation, hidden, Matrix::forms([&self.down]));
+        cpu.gated(input, (self.gate.as_ref(), &self.up), self.activation, hidden, Matrix::forms([&self.down]));
     }
 
     pub fn describe<'a>(&'a self, lending: &mut Lending<'a>) -> Result<sublayers::Ffn, Declined> {
@@ -72,10 +98,12 @@ impl Ffn {
         let activation = match activation {
             Activation::Silu => abi::SILU,
             Activation::Gelu => abi::GELU,
-            Activation::Sigmoid => return Err("a sigmoid FFN"),
+            Activation::Sigmoid | Activation::ExactGelu | Activation::SquaredRelu | Activation::Clamped => {
+                return Err("an FFN with another activation than SiLU or GELU");
+            }
         };
         Ok(sublayers::Ffn {
-            gate: lending.matrix(gate),
+            gate: lending.matrix(gate.as_ref().ok_or("an FFN with no gate")?),
             up: lending.matrix(up),
             down: lending.matrix(down),
             activation,
@@ -85,11 +113,11 @@ impl Ffn {
 
 impl Body for Ffn {
     fn matrices(&self) -> Vec<&Matrix> {
-        vec![&self.gate, &self.up, &self.down]
+        self.inputs().chain([&self.down]).collect()
     }
 
     fn matrices_mut(&mut self) -> Vec<&mut Matrix> {
-        vec![&mut self.gate, &mut self.up, &mut self.down]
+        self.gate.iter_mut().chain([&mut self.up, &mut self.down]).collect()
     }
 
     fn input_forms(&self) -> Forms {

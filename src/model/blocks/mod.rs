@@ -3,17 +3,25 @@
 
 mod attention;
 mod body;
+mod cache_state;
 mod delta;
 mod experts;
 mod ffn;
+mod latent;
+mod mamba;
 mod per_layer;
+mod recurrent;
+mod short_convolution;
 
 pub use attention::{AttentionSpec, Cache};
 pub use body::{Body, Output, Routed, Site};
 pub use delta::DeltaSpec;
 pub use experts::{BranchNormsSpec, ExpertsSpec};
 pub use ffn::FfnSpec;
+pub use latent::LatentSpec;
+pub use mamba::MambaSpec;
 pub use per_layer::{PerLayerEmbedding, PerLayerInputSpec};
+pub use short_convolution::ShortConvolutionSpec;
 
 use super::loader::Loader;
 use crate::Result;
@@ -21,7 +29,10 @@ use crate::Result;
 /// The list of bodies.
 pub enum BodySpec {
     Attention(AttentionSpec),
+    Latent(LatentSpec),
     Delta(DeltaSpec),
+    Mamba(MambaSpec),
+    ShortConvolution(ShortConvolutionSpec),
     Ffn(FfnSpec),
     Experts(ExpertsSpec),
     PerLayerInput(PerLayerInputSpec),
@@ -31,8 +42,11 @@ impl BodySpec {
     pub fn load(self, loader: &mut Loader<'_>) -> Result<Box<dyn Body>> {
         Ok(match self {
             Self::Attention(spec) => Box::new(spec.load(loader)?),
+            Self::Latent(spec) => Box::new(spec.load(loader)?),
             Self::Delta(spec) => Box::new(spec.load(loader)?),
-            Self::Ffn(spec) => Box::new(spec.load(loader, 1)?),
+            Self::Mamba(spec) => Box::new(spec.load(loader)?),
+            Self::ShortConvolution(spec) => Box::new(spec.load(loader)?),
+            Self::Ffn(spec) => Box::new(spec.load(loader, loader.width, 1)?),
             Self::Experts(spec) => Box::new(spec.load(loader)?),
             Self::PerLayerInput(spec) => Box::new(spec.load(loader)?),
         })

@@ -1,12 +1,15 @@
 //! What GGUF means in the same way for every family.
 
 use crate::Result;
-use crate::cpu::{Activation, Pairing};
+use crate::cpu::{Activation, Mask, Pairing};
 use crate::model::blocks::{AttentionSpec, BodySpec, Cache, ExpertsSpec, FfnSpec, PerLayerInputSpec};
 use crate::model::description::Description;
 use crate::model::keys::Keys;
 use crate::model::rope::RopeSpec;
 use crate::model::sublayer::SublayerSpec;
+
+const RMS_EPSILON: &str = "attention.layer_norm_rms_epsilon";
+pub const WINDOW: &str = "attention.sliding_window";
 
 /// A model whose layers are what `layer` makes of each one's keys, with what any file may add to them: draft blocks,
 /// shared caches, per-layer embeddings, a scale after each layer, and a cap on the logits.
@@ -39,11 +42,15 @@ pub fn stack(keys: Keys<'_>, layer: impl Fn(Keys<'_>) -> Result<Vec<SublayerSpec
     Ok(Description {
         width: keys.width()?,
         trained_context: context.ok_or_else(|| keys.missing("context_length"))? as usize,
-        epsilon: keys.number("attention.layer_norm_rms_epsilon")?,
+        epsilon: match keys.optional_number("attention.layer_norm_epsilon")? {
+            Some(epsilon) => keys.optional_number(RMS_EPSILON)?.unwrap_or(epsilon),
+            None => keys.number(RMS_EPSILON)?,
+        },
         embedding_scale: None,
         per_layer_embedding,
         layers,
         draft_blocks: count..blocks,
+        final_norm: "output_norm",
         logit_scale: None,
         logit_cap: keys.optional_number("final_logit_softcapping")?,
     })
@@ -78,6 +85,22 @@ fn per_layer_input(size: usize, layer: usize) -> SublayerSpec {
 pub fn attention(keys: Keys<'_>, pairing: Pairing) -> Result<AttentionSpec> {
     let plain = AttentionSpec::read(keys, "", pairing)?;
     Ok(AttentionSpec { rope: Some(RopeSpec::scaled(keys, plain.head_size)?), ..plain })
+}
+
+/// A window in every layer, if the file gives one that is shorter than the context.
+pub fn mask(keys: Keys<'_>) -> Result<Mask> {
+    let context = keys.optional::<usize>("context_length")?;
+    let window = keys.optional::<usize>(WINDOW)?.filter(|&window| window > 0 && Some(window) < context);
+    Ok(window.map_or(Mask::Causal, Mask::Window))
+}
+
+/// A layer of Gemma's, which has a norm after each body too.
+pub fn layer_with_post_norms(attention: AttentionSpec, feed_forward: BodySpec) -> Vec<SublayerSpec> {
+    let between = |before, body, after| SublayerSpec { output_norm: Some(after), ..SublayerSpec::new(before, body) };
+    vec![
+        between("attn_norm", BodySpec::Attention(attention), "post_attention_norm"),
+        between("ffn_norm", feed_forward, "post_ffw_norm"),
+    ]
 }
 
 /// A layer has experts when the file has a router for it, so a mixture differs from its dense twin only in name.

@@ -1,29 +1,20 @@
 //! Gemma 4: sliding windows with a head size and a rope of their own, a norm after every body, and experts beside a
 //! dense FFN.
 
-use super::{Family, common};
+use super::Family;
+use super::common::{self, WINDOW};
 use crate::Result;
 use crate::cpu::{Activation, Mask, Pairing};
 use crate::model::blocks::{AttentionSpec, BodySpec, BranchNormsSpec, Cache, ExpertsSpec, FfnSpec};
 use crate::model::description::Description;
 use crate::model::keys::Keys;
 use crate::model::rope::RopeSpec;
-use crate::model::sublayer::SublayerSpec;
 
 pub(super) const FAMILY: Family = Family { architectures: &["gemma4"], describe, conversions: &[] };
 
-const WINDOW: &str = "attention.sliding_window";
-
 fn describe(keys: Keys<'_>) -> Result<Description> {
     keys.accept(WINDOW);
-    let between_norms =
-        |before, body, after| SublayerSpec { output_norm: Some(after), ..SublayerSpec::new(before, body) };
-    let stack = common::stack(keys, |keys| {
-        Ok(vec![
-            between_norms("attn_norm", BodySpec::Attention(attention(keys)?), "post_attention_norm"),
-            between_norms("ffn_norm", feed_forward(keys)?, "post_ffw_norm"),
-        ])
-    })?;
+    let stack = common::stack(keys, |keys| Ok(common::layer_with_post_norms(attention(keys)?, feed_forward(keys)?)))?;
     Ok(Description { embedding_scale: Some((stack.width as f32).sqrt()), ..stack })
 }
 

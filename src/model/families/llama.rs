@@ -11,8 +11,8 @@ pub(super) const FAMILY: Family = Family {
     architectures: &["llama"],
     describe,
     conversions: &[
-        Conversion { model_type: "llama", architecture: "llama", keys, tensors },
-        Conversion { model_type: "mistral", architecture: "llama", keys, tensors },
+        Conversion::new("llama", "llama", keys, tensors),
+        Conversion::new("mistral", "llama", keys, tensors),
     ],
 };
 
@@ -24,7 +24,7 @@ fn keys(config: &Config) -> Result<ModelKeys> {
     ModelKeys::new(config, config.window(true))
 }
 
-fn tensors(layout: &mut Layout<'_>) -> Result<()> {
+pub(super) fn tensors(layout: &mut Layout<'_>) -> Result<()> {
     layout.stack(|layout, _| {
         layout.attention(Pairing::Adjacent)?;
         layout.feed_forward_norm("ffn_norm")?;

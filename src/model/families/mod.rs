@@ -4,9 +4,16 @@
 mod common;
 mod support;
 
+mod deepseek2;
+mod gemma3;
 mod gemma4;
+mod gpt_oss;
 mod granite;
+mod lfm2;
 mod llama;
+mod mistral3;
+mod nemotron_h;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen35;
@@ -17,8 +24,22 @@ use super::keys::Keys;
 use crate::Result;
 use crate::checkpoint::Conversion;
 
-const FAMILIES: &[Family] =
-    &[llama::FAMILY, qwen2::FAMILY, qwen3::FAMILY, qwen35::FAMILY, gemma4::FAMILY, smollm3::FAMILY, granite::FAMILY];
+const FAMILIES: &[Family] = &[
+    llama::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    qwen35::FAMILY,
+    gemma3::FAMILY,
+    gemma4::FAMILY,
+    smollm3::FAMILY,
+    granite::FAMILY,
+    phi3::FAMILY,
+    mistral3::FAMILY,
+    gpt_oss::FAMILY,
+    lfm2::FAMILY,
+    deepseek2::FAMILY,
+    nemotron_h::FAMILY,
+];
 
 struct Family {
     /// Its values of `general.architecture`, each of which is also the prefix of a file's keys.

@@ -8,11 +8,8 @@ use crate::model::blocks::AttentionSpec;
 use crate::model::description::Description;
 use crate::model::keys::Keys;
 
-pub(super) const FAMILY: Family = Family {
-    architectures: &["qwen2"],
-    describe,
-    conversions: &[Conversion { model_type: "qwen2", architecture: "qwen2", keys, tensors }],
-};
+pub(super) const FAMILY: Family =
+    Family { architectures: &["qwen2"], describe, conversions: &[Conversion::new("qwen2", "qwen2", keys, tensors)] };
 
 fn describe(keys: Keys<'_>) -> Result<Description> {
     common::stack(keys, |keys| {

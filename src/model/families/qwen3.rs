@@ -1,4 +1,5 @@
-//! Qwen3, dense or with experts: each query head and key head is normalised.
+//! Qwen3, dense or with experts: each query head and key head is normalised. Qwen3-VL reads text in the same way, since
+//! the sections of its rope differ only for images.
 
 use super::{Family, common};
 use crate::Result;
@@ -9,23 +10,25 @@ use crate::model::description::Description;
 use crate::model::keys::Keys;
 
 pub(super) const FAMILY: Family = Family {
-    architectures: &["qwen3", "qwen3moe"],
+    architectures: &["qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"],
     describe,
     conversions: &[
+        DENSE,
+        MIXTURE,
+        Conversion { model_type: "qwen3_vl", architecture: "qwen3vl", ..DENSE },
         Conversion {
-            model_type: "qwen3",
-            architecture: "qwen3",
-            keys: dense_keys,
-            tensors: |layout| tensors(layout, Layout::dense_ffn),
-        },
-        Conversion {
-            model_type: "qwen3_moe",
-            architecture: "qwen3moe",
-            keys: mixture_keys,
-            tensors: |layout| tensors(layout, |layout| layout.experts(&layout.config.part()?)),
+            model_type: "qwen3_vl_moe",
+            architecture: "qwen3vlmoe",
+            adapt: |fields| fields.default_to("norm_topk_prob", true),
+            ..MIXTURE
         },
     ],
 };
+
+const DENSE: Conversion = Conversion::new("qwen3", "qwen3", dense_keys, |layout| tensors(layout, Layout::dense_ffn));
+const MIXTURE: Conversion = Conversion::new("qwen3_moe", "qwen3moe", mixture_keys, |layout| {
+    tensors(layout, |layout| layout.experts(&layout.config.part()?))
+});
 
 fn describe(keys: Keys<'_>) -> Result<Description> {
     // Some embedders are this model, trained on with attention both ways.
@@ -37,6 +40,9 @@ fn describe(keys: Keys<'_>) -> Result<Description> {
 }
 
 fn dense_keys(config: &Config) -> Result<ModelKeys> {
+    if config.field("model_type").as_str().is_some_and(|name| name.starts_with("qwen3_vl")) {
+        return ModelKeys::with_rope_sections(config, None, 1.0);
+    }
     ModelKeys::new(config, config.window(false))
 }
 

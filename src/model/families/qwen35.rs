@@ -1,4 +1,4 @@
-//! Qwen3.5, dense or with experts: most layers are Gated DeltaNet, and the rest are attention with a gate.
+//! Qwen3.5, dense or with experts, and Qwen3-Next: most layers are Gated DeltaNet, and the rest are attention with a gate.
 
 use super::{Family, common};
 use crate::Result;
@@ -10,21 +10,22 @@ use crate::model::keys::Keys;
 use crate::model::sublayer::SublayerSpec;
 
 pub(super) const FAMILY: Family = Family {
-    architectures: &["qwen35", "qwen35moe"],
+    architectures: &["qwen35", "qwen35moe", "qwen3next"],
     describe,
     conversions: &[
-        Conversion {
-            model_type: "qwen3_5",
-            architecture: "qwen35",
-            keys: |config| keys(config, None),
-            tensors: |layout| tensors(layout, Layout::dense_ffn),
-        },
-        Conversion {
-            model_type: "qwen3_5_moe",
-            architecture: "qwen35moe",
-            keys: |config| keys(config, Some(config.part()?)),
-            tensors: |layout| tensors(layout, experts),
-        },
+        Conversion::new("qwen3_5", "qwen35", |config| keys(config, None), |layout| tensors(layout, Layout::dense_ffn)),
+        Conversion::new(
+            "qwen3_5_moe",
+            "qwen35moe",
+            |config| keys(config, Some(config.part()?)),
+            |layout| tensors(layout, experts),
+        ),
+        Conversion::new(
+            "qwen3_next",
+            "qwen3next",
+            |config| keys(config, Some(config.part()?)),
+            |layout| tensors(layout, experts),
+        ),
     ],
 };
 
@@ -32,7 +33,7 @@ fn describe(keys: Keys<'_>) -> Result<Description> {
     common::stack(keys, |keys| {
         let attends = keys.is_every(keys.optional_size("full_attention_interval")?.unwrap_or(4));
         let mixer = if keys.for_layer("attention.recurrent_layers")?.unwrap_or(!attends) {
-            BodySpec::Delta(DeltaSpec::read(keys)?)
+            BodySpec::Delta(DeltaSpec { adjacent: keys.architecture == "qwen3next", ..DeltaSpec::read(keys)? })
         } else {
             let plain = common::attention(keys, Pairing::Halves)?;
             BodySpec::Attention(AttentionSpec { normalises_queries_and_keys: true, gates_output: true, ..plain })
@@ -43,7 +44,8 @@ fn describe(keys: Keys<'_>) -> Result<Description> {
 }
 
 fn keys(config: &Config, experts: Option<ExpertSizes>) -> Result<ModelKeys> {
-    let mut keys = ModelKeys::with_rope_sections(config, config.window(false))?;
+    let mut keys = ModelKeys::with_rope_sections(config, config.window(false), 0.25)?;
+    config.require("norm_topk_prob", true)?;
     experts.inspect(|experts| experts.add_to(&mut keys));
     DeltaSizes::read(config)?.add_to(&mut keys);
     Ok(keys)

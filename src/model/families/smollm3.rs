@@ -11,7 +11,7 @@ use crate::model::keys::Keys;
 pub(super) const FAMILY: Family = Family {
     architectures: &["smollm3"],
     describe,
-    conversions: &[Conversion { model_type: "smollm3", architecture: "smollm3", keys, tensors }],
+    conversions: &[Conversion::new("smollm3", "smollm3", keys, tensors)],
 };
 
 /// GGUF has no key for this.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::common::WINDOW;
 use crate::Error;
 use crate::cpu::MATRIX_TYPES;
 use crate::gguf::Gguf;
@@ -43,7 +44,6 @@ pub fn refusal(file: &Gguf, mut lacking: Vec<String>) -> Error {
 
 /// The keys that would change the result, and that the family has not read.
 pub fn ignored_keys(keys: Keys<'_>) -> Vec<String> {
-    const WINDOW: &str = "attention.sliding_window";
     let metadata = keys.file.metadata();
     let is_ignored = |key: &str| metadata.get(&keys.full_key(key)).is_some() && !keys.was_read(key);
     let number = |key: &str| {
@@ -60,6 +60,7 @@ pub fn ignored_keys(keys: Keys<'_>) -> Vec<String> {
     let scaling = keys.full_key("rope.scaling.type");
     if let Ok(Some(kind)) = metadata.optional::<&str>(&scaling)
         && !["none", "linear", "yarn"].contains(&kind)
+        && !(kind == "longrope" && keys.has_tensor("rope_factors_long"))
     {
         found.push(format!("{scaling} `{kind}`"));
     }

@@ -6,12 +6,12 @@ use crate::model::network::{Head, Network};
 use crate::model::sublayer::Sublayer;
 use crate::offload::{Lent, abi, sublayers};
 
-pub fn head(network: &Network) -> Lent<'_, abi::Head> {
+pub fn head(network: &Network) -> Result<Lent<'_, abi::Head>, Declined> {
     // The host applies the scale and the cap to a device's logits.
     let Head { norm, matrix, scale: _, cap: _ } = &network.head;
     let mut lending = Lending::new(network);
     let head = abi::Head { norm: lending.norm(Some(norm)), matrix: lending.matrix(matrix) };
-    lending.lender.finish(head)
+    lending.finish(head)
 }
 
 pub fn layer(network: &Network, index: usize) -> Result<Vec<Lent<'_, sublayers::Sublayer>>, Declined> {
@@ -31,5 +31,5 @@ pub fn sublayer<'a>(network: &'a Network, sublayer: &'a Sublayer) -> Result<Lent
         output_scale: output_scale.unwrap_or(1.0),
         residual_scale: residual_scale.unwrap_or(1.0),
     };
-    Ok(lending.lender.finish(described))
+    lending.finish(described)
 }

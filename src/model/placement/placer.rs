@@ -201,7 +201,7 @@ impl Placer<'_> {
         if by_timing || device.takes_sublayers() {
             self.cpu.pack_for_device(&mut [&mut self.network.head.matrix])?;
         }
-        device.load_head(&described::head(self.network))?;
+        device.load_head(&described::head(self.network).expect("the device was offered this head"))?;
         release_from_file(&self.network.head.matrix);
         placement.head = true;
         if by_timing {

@@ -82,7 +82,10 @@ impl<'a> Planner<'a> {
         let units = tied_layers(network).into_iter().map(unit).collect::<Result<_>>()?;
         let head = match options.offload.head {
             HeadPlacement::Host => Err("--offload-head is host".to_owned()),
-            _ => device.check_head(&described::head(network))?,
+            _ => match described::head(network) {
+                Ok(head) => device.check_head(&head)?,
+                Err(feature) => Err(format!("the plugin interface cannot describe a head with {feature}")),
+            },
         };
         Ok(Self { options, units, head, can_share: device.link_bytes_per_second.is_some(), context })
     }

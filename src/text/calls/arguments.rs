@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::GEMMA_QUOTE;
 use super::cursor::{Cursor, Step, require};
 use super::kinds::Kinds;
 use super::value::{self, ValueReader};
+use super::{GEMMA_QUOTE, Notation};
 
 /// The text of a JSON object, without its closing brace. It only grows, so that it can be sent as it is read.
 #[derive(Clone, Debug)]
@@ -26,7 +26,7 @@ impl Arguments {
     /// Reads the whole text of an object, and gives its values the types of `parameters`.
     pub fn read_whole(text: &str, parameters: &Value) -> Step<Self> {
         let (mut cursor, mut arguments) = (Cursor::whole(text.trim()), Self::default());
-        let mut reader = ObjectReader::open(&mut cursor)?;
+        let mut reader = ObjectReader::open(&mut cursor, &Notation::Json)?;
         while !reader.step(&mut cursor, parameters, &mut arguments)? {}
         require(cursor.rest().is_empty()).map(|()| arguments)
     }
@@ -44,9 +44,15 @@ impl Arguments {
     }
 }
 
-/// Reads `{key: value, ...}`, in JSON or in Gemma's notation.
+/// Reads `{key: value, ...}`, in JSON or in Gemma's notation, or Python's `(key=value, ...)`.
 #[derive(Clone, Debug)]
-pub(super) enum ObjectReader {
+pub(super) struct ObjectReader {
+    in_python: bool,
+    next: Next,
+}
+
+#[derive(Clone, Debug)]
+enum Next {
     Key,
     BeforeValue(Kinds),
     /// A value that is written out as it is read.
@@ -57,43 +63,46 @@ pub(super) enum ObjectReader {
 }
 
 impl ObjectReader {
-    pub fn open(cursor: &mut Cursor) -> Step<Self> {
+    pub fn open(cursor: &mut Cursor, notation: &Notation) -> Step<Self> {
+        let in_python = *notation == Notation::Python;
         cursor.skip_space()?;
-        cursor.expect("{").map(|()| Self::Key)
+        cursor.expect(if in_python { "(" } else { "{" }).map(|()| Self { in_python, next: Next::Key })
     }
 
     /// Takes one step, and tells whether the object is complete.
     pub fn step(&mut self, cursor: &mut Cursor, parameters: &Value, arguments: &mut Arguments) -> Step<bool> {
-        match self {
-            Self::Key | Self::Comma => {
+        match &mut self.next {
+            next @ (Next::Key | Next::Comma) => {
                 cursor.skip_space()?;
-                if cursor.eat("}")? {
+                if cursor.eat(if self.in_python { ")" } else { "}" })? {
                     return Ok(true);
                 }
-                *self = if matches!(self, Self::Comma) {
-                    cursor.expect(",").map(|()| Self::Key)?
+                *next = if matches!(next, Next::Comma) {
+                    cursor.expect(",").map(|()| Next::Key)?
                 } else {
-                    let key = value::read_key(cursor)?;
+                    let key = if self.in_python { value::read_keyword(cursor) } else { value::read_key(cursor) }?;
                     let kinds = Kinds::of(parameters, &key);
-                    arguments.begin(key).map(|()| Self::BeforeValue(kinds))?
+                    arguments.begin(key).map(|()| Next::BeforeValue(kinds))?
                 };
             }
-            Self::BeforeValue(kinds) => *self = Self::begin_value(kinds, cursor, arguments)?,
-            Self::Value(reader) => {
+            Next::BeforeValue(kinds) => self.next = Next::begin_value(kinds, cursor, arguments)?,
+            Next::Value(reader) => {
                 if reader.step(cursor, &mut arguments.json)? {
-                    *self = Self::Comma;
+                    self.next = Next::Comma;
                 }
             }
-            Self::Mistyped(reader, json, kinds) => {
+            Next::Mistyped(reader, json, kinds) => {
                 if reader.step(cursor, json)? {
                     arguments.json += &retyped(std::mem::take(json), kinds);
-                    *self = Self::Comma;
+                    self.next = Next::Comma;
                 }
             }
         }
         Ok(false)
     }
+}
 
+impl Next {
     fn begin_value(kinds: &Kinds, cursor: &mut Cursor, arguments: &mut Arguments) -> Step<Self> {
         let ahead = cursor.after_space()?;
         let is_string = ahead.sees_any(&["\"", "'", GEMMA_QUOTE])?;

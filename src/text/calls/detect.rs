@@ -5,7 +5,7 @@ use std::fmt;
 use serde_json::{Value, json};
 
 use super::forms::UNREAD;
-use super::{Body, CallForm, CallReader, Cursor, FORMS, Grouping, Notation, Place};
+use super::{Body, CallForm, CallReader, Cursor, FORMS, Grouping, HARMONY, Named, Notation, Place};
 use crate::text::reply::REASONING;
 use crate::text::{ChatOptions, Message, ToolCall};
 use crate::{Error, Result};
@@ -48,6 +48,9 @@ type Render<'a> = &'a dyn Fn(&[Message], &ChatOptions) -> Result<String>;
 impl CallForm {
     /// The form in which `render` writes a call, or, if it writes none, the form that the Jinja `source` asks for.
     pub fn of(source: &str, render: Render) -> Result<&'static Self, UnknownForm> {
+        if HARMONY.is_shown_by(source) {
+            return Ok(&HARMONY);
+        }
         let Some(probe) = Probe::new(render) else { return Self::by_signs(source) };
         let find = |fits: fn(&Probe, &'static Self) -> bool| FORMS.iter().copied().find(|form| fits(&probe, form));
         let found = find(Probe::is_written_in).or_else(|| find(Probe::is_read_as));
@@ -70,8 +73,11 @@ impl CallForm {
     }
 
     pub(in crate::text) fn first_with_signs(source: &str) -> Option<&'static Self> {
-        let shown = |form: &&Self| !form.signs.is_empty() && form.signs.iter().all(|sign| source.contains(sign));
-        FORMS.iter().copied().find(shown)
+        std::iter::once(&HARMONY).chain(FORMS).find(|form| form.is_shown_by(source))
+    }
+
+    pub(in crate::text) fn is_shown_by(&self, source: &str) -> bool {
+        !self.signs.is_empty() && self.signs.iter().all(|sign| source.contains(sign))
     }
 
     /// What `source` puts between the form's markers. Many forms share `<tool_call>`, and differ only inside it.
@@ -83,7 +89,7 @@ impl CallForm {
     fn resembles(&self, example: &str) -> bool {
         match &self.body {
             Body::Object { .. } => example.contains("name") && example.contains("arguments") && example.contains('{'),
-            Body::Named(named) if matches!(named.arguments, Notation::Tagged(_)) => true,
+            Body::Named(named) if matches!(named.arguments, Notation::Tagged(_) | Notation::Python) => true,
             Body::Named(_) => example.contains('{'),
         }
     }
@@ -147,13 +153,13 @@ impl Probe {
         })
     }
 
-    /// Whether the template wrote the JSON of `form` in its own way, as with the keys in another order.
+    /// Whether the template wrote the values of `form` in its own way, as with other quotes or keys in another order.
     fn is_read_as(&self, form: &'static CallForm) -> bool {
         let rendered = essence(&self.with_call);
         let Some(start) = rendered.find(form.open).or(rendered.find('{').filter(|_| form.bare)) else { return false };
         let mut cursor = Cursor::whole(&rendered[start..]);
         let is_list = cursor.rest().trim_start_matches(form.open).starts_with('[');
-        matches!(form.body, Body::Object { .. })
+        matches!(form.body, Body::Object { .. } | Body::Named(Named { arguments: Notation::Python, .. }))
             && is_list == (form.grouping == Grouping::List)
             && self.is_plain_opening(&rendered[..start])
             && CallReader::new(form, Place::Marked).read(&mut cursor, &self.tools).as_ref() == Ok(&self.call.function)

@@ -3,7 +3,7 @@
 use super::{Body, CallForm, Grouping, Id, Named, Notation, Tags};
 
 /// Signs are tried in this order, so a form comes before those whose signs are a part of its own.
-pub(crate) static FORMS: [&CallForm; 18] = [
+pub(crate) static FORMS: [&CallForm; 19] = [
     &GEMMA,
     &GLM,
     &SEED,
@@ -22,13 +22,12 @@ pub(crate) static FORMS: [&CallForm; 18] = [
     &KIMI,
     &DEEPSEEK,
     &GIGACHAT,
+    &LFM2,
 ];
 
 /// Signs of forms that have no record, so that a refusal can name them.
-pub(super) const UNREAD: [(&str, &str); 9] = [
-    ("<|channel|>", "Harmony"),
-    ("<|tool_call_start|>", "LFM2's Python list"),
-    ("<|tool_list_start|>", "LFM2's Python list"),
+pub(super) const UNREAD: [(&str, &str); 7] = [
+    ("<|channel|>", "a relative of Harmony"),
     ("DSML", "DeepSeek's DSML"),
     ("<|START_ACTION|>", "Command R's actions"),
     ("<|tools_prefix|>", "Apertus"),
@@ -260,3 +259,24 @@ static DEEPSEEK: CallForm = CallForm {
 };
 
 static GIGACHAT: CallForm = CallForm { name: "GigaChat 3.1", open: "<|function_call|>", ..JSON };
+
+/// `<|tool_call_start|>[f(a=1)]<|tool_call_end|>`
+static LFM2: CallForm = CallForm {
+    name: "LFM2",
+    signs: &["List of tools: "],
+    open: "<|tool_call_start|>",
+    close: "<|tool_call_end|>",
+    grouping: Grouping::List,
+    body: Body::Named(Named { arguments: Notation::Python, ..NAME_THEN_JSON }),
+    ..JSON
+};
+
+/// `<|channel|>commentary to=functions.f<|message|>{"a": 1}`. The parser is shown every call in this one way, which is
+/// not how the template writes it, so the form is known by its signs alone and is not among [`FORMS`].
+pub(crate) static HARMONY: CallForm = CallForm {
+    name: "Harmony",
+    signs: &["<|start|>assistant", "<|channel|>", "<|message|>"],
+    open: "<|channel|>commentary to=functions.",
+    body: Body::Named(Named { after_name: "<|message|>", ..NAME_THEN_JSON }),
+    ..JSON
+};

@@ -18,9 +18,9 @@ mod write;
 
 pub(super) use cursor::{Cursor, Halt, Input, Step};
 pub(crate) use detect::UnknownForm;
-pub(crate) use forms::{FORMS, PLAIN_JSON};
+pub(crate) use forms::{FORMS, HARMONY, PLAIN_JSON};
 pub(super) use reader::{CallReader, Place};
-pub(crate) use write::{gemma_key, in_gemma_notation};
+pub(crate) use write::{gemma_key, in_gemma_notation, python_keyword};
 
 /// What Gemma 4 writes on each side of a string. Nothing between two of them is escaped.
 pub(crate) const GEMMA_QUOTE: &str = "<|\"|>";
@@ -51,7 +51,7 @@ pub(crate) enum Grouping {
     Apart,
     /// One `open` and `close` hold all the calls, with this separator, or only white space, between them.
     Joined(&'static str),
-    /// One `open` and `close` hold a JSON list of the calls.
+    /// One `open` and `close` hold a list of the calls, between square brackets.
     List,
 }
 
@@ -92,6 +92,8 @@ pub(crate) enum Notation {
     Json,
     /// JSON with bare keys, and strings between [`GEMMA_QUOTE`]s.
     Gemma,
+    /// Python's keyword arguments, between their round brackets.
+    Python,
     Tagged(Tags),
 }
 
@@ -131,7 +133,7 @@ impl CallForm {
         if let Body::Named(named) = &self.body {
             literals.extend([named.before_name, named.before_id, named.after_name, named.end]);
             match &named.arguments {
-                Notation::Json => {}
+                Notation::Json | Notation::Python => {}
                 Notation::Gemma => literals.push(GEMMA_QUOTE),
                 Notation::Tagged(tags) => {
                     literals.extend([tags.key_open, tags.key_close, tags.value_open, tags.value_close]);

@@ -72,6 +72,7 @@ impl CallForm {
             Body::Object { .. } if place == Place::Start => cursor.sees_any(&["{", "["])?,
             // In prose, only the closing marker tells a call from JSON that the model merely shows.
             Body::Object { .. } => !self.close.is_empty() && self.grouping == Grouping::Apart && cursor.sees("{")?,
+            Body::Named(_) if self.grouping == Grouping::List => cursor.sees("[")?,
             Body::Named(Named { before_name: "", .. }) => !cursor.text[..cursor.at].ends_with(is_name_char),
             Body::Named(named) => cursor.sees(named.before_name)?,
         };
@@ -109,12 +110,17 @@ impl CallReader {
 
     /// The markers that may stand between this call and the next, or after the last, apart from the form's `close`.
     pub fn trailing_markers(&self) -> [&'static str; 4] {
-        self.named.map_or([",", ";", "]", "}"], |named| [named.end, "", "", ""])
+        match self.named {
+            Some(named) if self.form.grouping != Grouping::List => [named.end, "", "", ""],
+            _ => [",", ";", "]", "}"],
+        }
     }
 
     /// Whether only its closing marker can show that this is a call, since it has no other that prose would not hold.
     fn needs_closing_marker(&self) -> bool {
         let has_own_markers = match self.named {
+            // A list of calls is a sure sign only as the whole answer, since prose may show code.
+            Some(Named { arguments: Notation::Python, .. }) if self.place == Place::Start => true,
             Some(named) => !named.end.is_empty() || matches!(named.arguments, Notation::Tagged(_)),
             None => self.form.grouping == Grouping::List,
         };
@@ -158,7 +164,7 @@ impl CallReader {
         }
         for form in self.form.with_relatives().take(if marked { usize::MAX } else { 1 }) {
             let Body::Named(named) = &form.body else { continue };
-            let mut ahead = *cursor;
+            let mut ahead = if form.grouping == Grouping::List { object } else { *cursor };
             match self.read_head(form, named, &mut ahead, tools) {
                 Err(Halt::Malformed) => {}
                 Err(Halt::NeedsMore) => return Err(Halt::NeedsMore),
@@ -192,7 +198,7 @@ impl CallReader {
         let separated = named.after_name.is_empty() || cursor.eat_doubled(named.after_name)?;
         require(separated || self.place == Place::Marked)?;
         let Notation::Tagged(tags) = &named.arguments else {
-            return Ok((tool, Stage::Object(ObjectReader::open(cursor)?)));
+            return Ok((tool, Stage::Object(ObjectReader::open(cursor, &named.arguments)?)));
         };
         let mut ahead = cursor.after_space()?;
         if !named.before_name.is_empty()
@@ -233,7 +239,7 @@ impl CallReader {
             }
             "arguments" | "parameters" if !has_arguments => {
                 return Ok(match self.tool.is_some() && cursor.sees("{")? {
-                    true => Stage::Object(ObjectReader::open(cursor)?),
+                    true => Stage::Object(ObjectReader::open(cursor, &Notation::Json)?),
                     false => Stage::HeldArguments(ValueReader::default(), String::new()),
                 });
             }
@@ -251,6 +257,9 @@ impl CallReader {
     /// Checks that what follows a closing brace shows it to be the real end of the arguments.
     fn read_closing(&self, cursor: &mut Cursor) -> Step {
         cursor.take_while(|next| next == '}' || next.is_whitespace())?;
+        if let Some(Named { arguments: Notation::Python, .. }) = self.named {
+            return self.read_after_python(*cursor);
+        }
         let end = self.named.map_or("", |named| named.end);
         if cursor.sees_any(&[end, self.form.close])? {
             return Ok(());
@@ -271,6 +280,21 @@ impl CallReader {
             (Some(']'), None) => Ok(()),
             (Some(next), _) => require(!",:\"']".contains(next)),
         }
+    }
+
+    /// Checks that the list ends here, or goes on with another call.
+    fn read_after_python(&self, mut cursor: Cursor) -> Step {
+        if cursor.eat(",")? {
+            cursor.skip_space()?;
+            cursor.take_while(|next| is_name_char(next) || next == '.')?;
+            return require(cursor.sees_any(&["(", "]"])?);
+        }
+        let has_bracket = cursor.eat_doubled("]")?;
+        let (next, is_marked) = (cursor.after_space()?, self.place == Place::Marked);
+        require(
+            next.sees(self.form.close)?
+                || !self.needs_closing_marker() && (next.peek()?.is_none() || has_bracket && is_marked),
+        )
     }
 }
 

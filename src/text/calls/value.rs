@@ -114,17 +114,30 @@ pub(super) fn escape(text: &str, json: &mut String) {
 
 /// Reads a key, quoted or bare, and its colon.
 pub(super) fn read_key(cursor: &mut Cursor) -> Step<String> {
+    read_key_before(":", cursor, is_bare_key_char)
+}
+
+/// Reads the name of one of Python's keyword arguments, and its equals sign.
+pub(super) fn read_keyword(cursor: &mut Cursor) -> Step<String> {
+    read_key_before("=", cursor, is_keyword_char)
+}
+
+fn read_key_before(separator: &str, cursor: &mut Cursor, belongs: fn(char) -> bool) -> Step<String> {
     let key = match read_short_string(cursor)? {
         Some(key) => key,
         None => {
-            let bare = cursor.take_while(is_bare_key_char)?.trim_end();
+            let bare = cursor.take_while(belongs)?.trim_end();
             require(!bare.is_empty())?;
             bare.to_owned()
         }
     };
     cursor.skip_space()?;
-    cursor.expect(":")?;
+    cursor.expect(separator)?;
     Ok(key)
+}
+
+pub(super) fn is_keyword_char(next: char) -> bool {
+    is_bare_key_char(next) && !"=()".contains(next)
 }
 
 pub(super) fn is_bare_key_char(next: char) -> bool {

@@ -44,6 +44,7 @@ impl CallForm {
                 };
                 let arguments = match (arguments, value::read_whole(json).filter(|json| json.starts_with('{'))) {
                     (Notation::Gemma, Some(json)) => in_gemma_notation(&json, &rewrite(GEMMA_QUOTE)),
+                    (Notation::Python, Some(json)) => as_keywords(&json),
                     (Notation::Tagged(tags), Some(json)) => between_tags(&json, tags, self.gap, rewrite),
                     // Arguments that are no object cannot be put in the form, and are kept as they are.
                     (Notation::Json, _) | (_, None) => json.to_owned(),
@@ -79,18 +80,39 @@ pub(crate) fn gemma_key(key: &str, quote: &str) -> String {
     if plain { key.to_owned() } else { [quote, key, quote].concat() }
 }
 
-/// `json` is a compact object, so one character stands before each key and each value.
-fn between_tags(mut json: &str, tags: &Tags, gap: &str, rewrite: Rewrite) -> String {
+/// The keys of `json`, and the text of each one's value. It is a compact object, so one character stands before each.
+fn members(mut json: &str) -> impl Iterator<Item = (String, &str)> {
+    std::iter::from_fn(move || {
+        let (key, after_key) = split_value::<String>(&json[1..])?;
+        (_, json) = split_value::<serde::de::IgnoredAny>(&after_key[1..])?;
+        Some((key, &after_key[1..after_key.len() - json.len()]))
+    })
+}
+
+fn between_tags(json: &str, tags: &Tags, gap: &str, rewrite: Rewrite) -> String {
     let (mut written, pad) = (gap.to_owned(), if tags.padded { "\n" } else { "" });
     let [key_open, key_close, value_open, value_close] =
         [tags.key_open, tags.key_close, tags.value_open, tags.value_close].map(rewrite);
-    while let Some((key, after_key)) = split_value::<String>(&json[1..])
-        && let Some((_, rest)) = split_value::<serde::de::IgnoredAny>(&after_key[1..])
-    {
-        let value = &after_key[1..after_key.len() - rest.len()];
+    for (key, value) in members(json) {
         let value = serde_json::from_str(value).unwrap_or_else(|_| value.to_owned());
         let _ = write!(written, "{key_open}{key}{key_close}{value_open}{pad}{value}{pad}{value_close}{gap}");
-        json = rest;
     }
     written
+}
+
+fn as_keywords(json: &str) -> String {
+    let argument = |(key, value): (String, &str)| {
+        let value = [("true", "True"), ("false", "False"), ("null", "None")]
+            .into_iter()
+            .find_map(|(in_json, in_python)| (value == in_json).then_some(in_python))
+            .unwrap_or(value);
+        format!("{}={value}", python_keyword(&key))
+    };
+    format!("({})", members(json).map(argument).collect::<Vec<_>>().join(", "))
+}
+
+/// A name is bare unless it holds something that would end it.
+pub(crate) fn python_keyword(key: &str) -> String {
+    let plain = !key.is_empty() && key.trim() == key && key.chars().all(value::is_keyword_char);
+    if plain { key.to_owned() } else { quoted(key) }
 }

@@ -1,5 +1,6 @@
 //! Separating a model's output into reasoning, text and tool calls, as it arrives.
 
+pub(crate) mod harmony;
 mod reasoning;
 mod scanner;
 #[cfg(test)]
@@ -9,10 +10,11 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use self::harmony::Headers;
 use self::reasoning::Thought;
 pub(crate) use self::reasoning::{REASONING, ReasoningForm};
 use self::scanner::{Opening, Rules, Scanner};
-use super::calls::{CallForm, Cursor, FORMS, Input, PLAIN_JSON, UnknownForm};
+use super::calls::{CallForm, Cursor, FORMS, HARMONY, Input, PLAIN_JSON, UnknownForm};
 use super::{ChatOptions, ChatTemplate, FunctionCall};
 use crate::Result;
 
@@ -65,7 +67,9 @@ pub struct ReplyParser {
     json_answer: bool,
     /// Whether the prompt has told the model not to reason.
     reasoning_is_off: bool,
-    /// All the output so far.
+    /// For a model that answers in Harmony.
+    headers: Option<Headers>,
+    /// All the output so far, with any headers rewritten.
     text: String,
     phase: Phase,
     answer: Scanner,
@@ -79,7 +83,9 @@ impl ReplyParser {
     /// A parser for the forms that the Jinja source `template` uses. `tools` are as in
     /// [`ChatOptions`](super::ChatOptions), and `prompt_end` shows whether the prompt has opened the reasoning.
     pub fn new(template: &str, tools: &[Value], prompt_end: &str) -> Self {
-        let reasoning = REASONING.iter().find(|form| template.contains(form.close));
+        let headers = HARMONY.is_shown_by(template).then(|| Headers::after_prompt(prompt_end));
+        let usual_reasoning = || REASONING.iter().find(|form| template.contains(form.close));
+        let reasoning = if headers.is_some() { Some(&harmony::ANALYSIS) } else { usual_reasoning() };
         let ends_with = |marker: &str| prompt_end.trim_end().ends_with(marker);
         let opened = reasoning.is_some_and(|form| ends_with(&[form.open, form.label].concat()));
         Self {
@@ -88,6 +94,7 @@ impl ReplyParser {
             tools: tools.into(),
             json_answer: false,
             reasoning_is_off: reasoning.is_none_or(|form| ends_with(form.close)),
+            headers,
             text: String::new(),
             phase: if opened { Phase::Opened(0) } else { Phase::Answer },
             answer: Scanner::in_answer(),
@@ -119,7 +126,8 @@ impl ReplyParser {
     /// The text of the tokens that the parser must be shown, even if they are control tokens.
     pub fn markers(&self) -> impl Iterator<Item = &'static str> {
         let reasoning = self.reasoning.into_iter().flat_map(|form| [form.open, form.close]);
-        reasoning.chain(self.calls.into_iter().flat_map(CallForm::markers))
+        let headers = self.headers.is_some().then_some(harmony::MARKERS).into_iter().flatten();
+        reasoning.chain(headers).chain(self.calls.into_iter().flat_map(CallForm::markers))
     }
 
     /// A parser of calls in `form`, after reasoning between `<think>` and `</think>`.
@@ -131,7 +139,7 @@ impl ReplyParser {
     /// The markers of every form.
     pub(crate) fn all_markers() -> impl Iterator<Item = &'static str> {
         let reasoning = REASONING.iter().flat_map(|form| [form.open, form.close]);
-        reasoning.chain(FORMS.iter().copied().flat_map(CallForm::markers))
+        reasoning.chain(harmony::MARKERS).chain(FORMS.iter().copied().flat_map(CallForm::markers))
     }
 
     /// Takes more output, and returns the parts that are now certain.
@@ -147,8 +155,20 @@ impl ReplyParser {
 
     /// As [`push`](Self::push), with news of calls that are still being written.
     pub(crate) fn read(&mut self, text: &str) -> Vec<Parsed> {
-        self.text += text;
+        self.append(text, Input::Open);
         self.advance(Input::Open)
+    }
+
+    fn append(&mut self, text: &str, input: Input) {
+        match &mut self.headers {
+            Some(headers) => headers.rewrite(text, input, &mut self.text),
+            None => self.text += text,
+        }
+    }
+
+    /// Whether the answer will begin with one of Harmony's headers.
+    pub(crate) fn expects_header(&self) -> bool {
+        self.headers.as_ref().is_some_and(Headers::answer_needs_header)
     }
 
     /// Ends the answer. `cut_short` is whether anything but the model's own choice ended it.
@@ -198,6 +218,7 @@ impl ReplyParser {
     }
 
     fn close(mut self, input: Input, drafts_count: bool) -> Vec<Parsed> {
+        self.append("", input);
         let mut parts = self.advance(input);
         match self.thought {
             Some(thought) if drafts_count => {

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{Parsed, ReplyParser};
 use crate::text::calls::samples::{Random, Reading, form, functions, read, tool, tools};
-use crate::text::calls::{Body, CallForm, FORMS, UnknownForm};
+use crate::text::calls::{Body, CallForm, FORMS, HARMONY, UnknownForm};
 use crate::text::{ChatOptions, ChatTemplate, ToolCall};
 
 /// Reads `output` whole and in random pieces, which must agree.
@@ -236,7 +236,10 @@ fn a_template_is_known_by_the_call_that_it_renders() {
         assert!(matches!(&wrapped, Err(UnknownForm::Unread(shown)) if shown.starts_with("`<act>")), "{wrapped:?}");
     }
     let python = format!("<|tool_call_start|>[{{{{ f.name }}}}({})]", each("{{ key }}={{ value }},"));
-    assert_eq!(form_of("<tool_call>", &python), Err(UnknownForm::Unread("LFM2's Python list".into())));
+    assert!(matches!(form_of("<tool_call>", &python), Err(UnknownForm::Unread(_))));
+    let python =
+        format!("<|tool_call_start|>[{{{{ f.name }}}}({})]<|tool_call_end|>", each("{{ key }}={{ value | tojson }},"));
+    assert_eq!(form_of("<tool_call>", &python), Ok("LFM2"));
 }
 
 #[test]
@@ -258,4 +261,53 @@ fn only_a_forms_own_markers_are_rewritten() {
     let call = ToolCall::new("1", "<|tool_call>", r#"{"a": "<tool_call|>"}"#);
     let written = form("Gemma 4").write_marked(&[call], &|marker| "#".repeat(marker.len().min(1)));
     assert_eq!(written, "##<|tool_call>{a:#<tool_call|>#}#");
+}
+
+#[test]
+fn pythons_calls_are_read_with_its_own_quotes_and_words() {
+    let output = "<|tool_call_start|>[lamp(room='it\\'s', on=True, note=None, tags=['a']), ping()]<|tool_call_end|>On.";
+    let arguments = r#"{"room":"it's","on":true,"note":null,"tags":["a"]}"#;
+    let calls = functions(&[ToolCall::new("", "lamp", arguments), ToolCall::new("", "ping", "{}")]);
+    let expected = Reading { text: "On.".into(), calls, ..Reading::default() };
+    assert_eq!(parse(form("LFM2"), "", output, &mut Random::new(8)), expected);
+    let shown = "Write [ping()] to call it.";
+    assert_eq!(parse(form("LFM2"), "", shown, &mut Random::new(8)).text, shown);
+}
+
+#[test]
+fn harmonys_messages_are_told_apart_by_their_headers() {
+    const THOUGHT: &str = "<|channel|>analysis<|message|>Dark, a < b.<|end|><|start|>assistant";
+    let (mut random, attic) = (Random::new(9), attic());
+    let json = &attic[0].function.arguments;
+    let mut parse = |prompt_end: &str, output: &str| {
+        let parser = ReplyParser::new(&HARMONY.signs.concat(), &tools(false), prompt_end);
+        let whole = read(parser.clone(), &[output]);
+        (0..20).for_each(|_| assert_eq!(read(parser.clone(), &random.cut(output)), whole, "{output:?}"));
+        whole
+    };
+    for (rest, text, calls) in [
+        ("<|channel|>final<|message|>Set to=5.".to_owned(), "Set to=5.", 0),
+        ("<|channel|>final <|constrain|>json<|message|>{}".into(), "{}", 0),
+        ("to say it with no header".into(), "to say it with no header", 0),
+        (format!("<|channel|>commentary to=functions.lamp <|constrain|>json<|message|>{json}"), "", 1),
+        (format!(" to=functions.lamp<|channel|>commentary json<|message|>{json}"), "", 1),
+        (format!("<|channel|>analysis to=functions.lamp<|channel|>commentary code<|message|>{json}"), "", 1),
+        (
+            format!("<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant to=lamp<|message|>{json}"),
+            "Wait.",
+            1,
+        ),
+    ] {
+        let expected = Reading { text: text.into(), calls: functions(&attic[..calls]), ..Reading::default() };
+        assert_eq!(parse("<|start|>assistant", &rest), expected, "{rest:?}");
+        if !rest.starts_with("to say") {
+            let reasoned = Reading { reasoning: "Dark, a < b.".into(), ..expected };
+            assert_eq!(parse("<|start|>assistant", &[THOUGHT, &rest].concat()), reasoned, "{rest:?}");
+        }
+    }
+    let unknown = parse("assistant", "<|channel|>commentary to=browser.open<|message|>{}");
+    assert!(unknown.calls.is_empty() && unknown.text.contains("browser.open"));
+    assert_eq!(parse("<|channel|>final<|message|>", "to=5").text, "to=5");
+    let long = format!("<|channel|>{}", "é".repeat(2000));
+    assert_eq!(parse("assistant", &long).text, long);
 }

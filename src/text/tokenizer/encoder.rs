@@ -71,7 +71,8 @@ impl<'a> Encoder<'a> {
 
     fn push_words(&mut self, text: &str) -> Result<()> {
         let scheme = &self.tokenizer.scheme;
-        let mut text = Cow::Borrowed(text);
+        let is_swallowed = self.ids.last().is_some_and(|last| self.tokenizer.swallowing.binary_search(last).is_ok());
+        let mut text = Cow::Borrowed(if is_swallowed { text.trim_ascii_start() } else { text });
         if scheme.spelling == Spelling::SentencePiece && !text.is_empty() {
             let spaced = text.starts_with([' ', SPACE_SIGN]);
             let adds_space = match self.tokenizer.space_prefix {

@@ -46,6 +46,8 @@ pub struct Tokenizer {
     suppressed: Vec<u32>,
     adds_bos: bool,
     space_prefix: SpacePrefix,
+    /// The tokens that swallow the white space after them, sorted.
+    swallowing: Vec<u32>,
     /// Built when the first long word comes.
     pairs: OnceLock<Pairs>,
 }
@@ -67,6 +69,13 @@ impl Tokenizer {
             AddedTokens::new(tokens.iter().copied().zip(0..).filter(|&(_, id): &(_, u32)| kinds[id as usize] == kind))
         };
         let (control, user_defined) = (of_kind(Kind::Control), of_kind(Kind::UserDefined));
+        // GGUF has no key for this habit of Phi-3's markers.
+        let is_phi3 = scheme.scored && metadata.optional::<&str>("general.architecture")? == Some("phi3");
+        let swallows = |&id: &u32| {
+            matches!(kinds[id as usize], Kind::Control | Kind::UserDefined)
+                && !["<unk>", "<s>", "<|endoftext|>"].contains(&tokens[id as usize])
+        };
+        let swallowing = (0..if is_phi3 { tokens.len() as u32 } else { 0 }).filter(swallows).collect();
         let vocabulary = Vocabulary::new(&tokens, kinds, scheme.spelling)?;
         drop(tokens);
 
@@ -94,6 +103,7 @@ impl Tokenizer {
             suppressed,
             adds_bos,
             space_prefix,
+            swallowing,
             pairs: OnceLock::new(),
         })
     }

@@ -9,10 +9,14 @@ use memmap2::Mmap;
 use crate::{Error, Result, os};
 
 #[derive(Debug)]
-pub(super) struct Mapping {
-    path: PathBuf,
-    file: File,
-    map: Mmap,
+pub(super) enum Mapping {
+    File {
+        path: PathBuf,
+        file: File,
+        map: Mmap,
+    },
+    /// Data that was worked out at load. The words keep it as aligned as a file's.
+    Memory(Vec<u64>),
 }
 
 impl Mapping {
@@ -27,26 +31,46 @@ impl Mapping {
         // SAFETY: the map is read-only, and valid while no process shortens or rewrites the file. This crate replaces
         // files only by renaming, which leaves a mapped file intact; the docs ask the same of other programs.
         let map = unsafe { Mmap::map(&file) }.map_err(Error::io("map", path))?;
-        Ok(Self { path: path.to_owned(), file, map })
+        Ok(Self::File { path: path.to_owned(), file, map })
+    }
+
+    pub fn in_memory(bytes: &[u8]) -> Self {
+        Self::Memory(bytemuck::pod_collect_to_vec(bytes))
     }
 
     pub fn bytes(&self) -> &[u8] {
-        &self.map
+        match self {
+            Self::File { map, .. } => map,
+            Self::Memory(words) => bytemuck::cast_slice(words),
+        }
     }
 
-    /// Drops the pages of `range` from the resident set. They are read again if they are touched.
+    /// Drops a file's pages in `range` from the resident set. They are read again if they are touched.
     pub fn release(&self, range: Range<usize>) {
-        if !range.is_empty() && range.end <= self.map.len() {
+        if let Self::File { map, .. } = self
+            && !range.is_empty()
+            && range.end <= map.len()
+        {
             // SAFETY: the range is within the map, which is of a file.
-            unsafe { os::release_pages(&self.map, range) };
+            unsafe { os::release_pages(map, range) };
         }
     }
 
     pub fn request(&self, range: Range<usize>) {
-        os::request_pages(&self.map, range);
+        if let Self::File { map, .. } = self {
+            os::request_pages(map, range);
+        }
     }
 
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        os::read_exact_at(&self.file, offset as u64, out).map_err(Error::io("read", &self.path))
+        match self {
+            Self::File { path, file, .. } => {
+                os::read_exact_at(file, offset as u64, out).map_err(Error::io("read", path))
+            }
+            Self::Memory(_) => {
+                out.copy_from_slice(&self.bytes()[offset..][..out.len()]);
+                Ok(())
+            }
+        }
     }
 }

@@ -28,6 +28,13 @@ impl TensorInfo {
         Self { name: name.into(), dims: dims.to_vec(), ty }
     }
 
+    /// A tensor whose data is in memory.
+    #[doc(hidden)]
+    pub fn with_bytes(self, bytes: Vec<u8>) -> Result<Tensor> {
+        assert_eq!(self.byte_len()?, bytes.len());
+        Ok(Tensor { info: self, range: 0..bytes.len(), mapping: Arc::new(Mapping::in_memory(&bytes)) })
+    }
+
     /// The size of the tensor's data, or why no such tensor can exist.
     pub(super) fn byte_len(&self) -> Result<usize> {
         let Self { name, dims, ty } = self;
@@ -63,6 +70,14 @@ impl Tensor {
     /// One to four dimensions, none of them 0. The length of a row comes first.
     pub fn dims(&self) -> &[usize] {
         &self.info.dims
+    }
+
+    /// The same data under other dimensions.
+    #[doc(hidden)]
+    pub fn reshaped(&self, dims: &[usize]) -> Result<Self> {
+        let info = TensorInfo::new(self.name(), dims, self.ty());
+        assert_eq!(info.byte_len()?, self.range.len());
+        Ok(Self { info, ..self.clone() })
     }
 
     /// How the values are stored.

@@ -8,8 +8,9 @@ use crate::drivers::floats::Floats;
 use crate::memory::buffer::Buffer;
 use widelane_base::gguf::TensorType;
 use widelane_kernels::attention::{BlockJob, Partials};
-use widelane_kernels::delta::{ConvolutionJob, RuleJob, STRIP};
-use widelane_kernels::layout::{GROUP, HeadLayout, KvType};
+use widelane_kernels::convolution::{ConvolutionJob, Finish};
+use widelane_kernels::layout::{GROUP, HeadLayout, KvType, PANEL_ROWS};
+use widelane_kernels::recurrence::{RuleJob, STRIP};
 use widelane_kernels::{Activation, Isa, Pairing, Phase, STREAMS};
 
 /// The values in a head or a row: whole registers on every instruction set, but not whole panels.
@@ -27,9 +28,10 @@ pub struct Outcome {
 pub fn try_operation(floats: Floats, operation: Operation, phase: Phase) -> Outcome {
     let tokens = if phase == Phase::Decode { 1 } else { PREFILL_TOKENS };
     match operation {
-        Operation::Attention => attention(floats, tokens),
+        Operation::Attention => attention(floats, None, tokens),
+        Operation::LatentAttention => attention(floats, Some(PANEL_ROWS), tokens),
         Operation::Convolution => convolution(floats, tokens),
-        Operation::DeltaRule => delta_rule(floats, tokens),
+        Operation::DeltaRule | Operation::StateScan => rule(floats, operation, tokens),
         Operation::Elementwise => row_loops(floats, tokens),
     }
 }
@@ -50,8 +52,10 @@ fn row_loops(floats: Floats, tokens: usize) -> Outcome {
     let (mut rows, others) = (random_floats(3, tokens * SIZE), random_floats(4, SIZE));
     for row in rows.chunks_exact_mut(SIZE) {
         floats.rms_norm(row, Some(&others), 1e-5);
-        for activation in [Activation::Silu, Activation::Gelu, Activation::Sigmoid] {
+        floats.centre(&mut row[..32]);
+        for activation in Activation::ALL {
             floats.gate(activation, row, &others);
+            floats.activate(activation, &mut row[..SIZE / 2]);
             floats.add_scaled(row, &others, 0.7);
         }
         for pairing in [Pairing::Adjacent, Pairing::Halves] {
@@ -63,28 +67,35 @@ fn row_loops(floats: Floats, tokens: usize) -> Outcome {
     Outcome { isa, results: rows }
 }
 
-fn attention(floats: Floats, tokens: usize) -> Outcome {
-    let [mut outcome, eight_bits] = [KvType::F16, KvType::Q8].map(|ty| attend_and_merge(floats, ty, tokens));
+fn attention(floats: Floats, latent: Option<usize>, tokens: usize) -> Outcome {
+    let [mut outcome, eight_bits] =
+        [KvType::F16, KvType::Q8].map(|ty| attend_and_merge(floats, HeadLayout { ty, size: SIZE, latent }, tokens));
     outcome.results.extend(eight_bits.results);
     outcome
 }
 
 /// Each query sees another part of one block, which is then merged into a total that is not empty.
-fn attend_and_merge(floats: Floats, ty: KvType, rows: usize) -> Outcome {
+fn attend_and_merge(floats: Floats, layout: HeadLayout, rows: usize) -> Outcome {
     fn partials(buffer: &mut [f32], rows: usize) -> Partials<'_> {
         let (peaks, rest) = buffer.split_at_mut(rows);
         let (totals, values) = rest.split_at_mut(rows);
         Partials { peaks, totals, values }
     }
 
-    let layout = HeadLayout { ty, size: SIZE };
     let mut block = Buffer::zeroed(layout.bytes());
     let (elements, scales) = block.split_at_mut(layout.scales_offset());
     elements.copy_from_slice(&random_rows(TensorType::F16, 4, 1, elements.len() / 2));
     scales.copy_from_slice(&random_rows(TensorType::F32, 5, 1, scales.len() / 4));
     let visible: Vec<Range<u8>> = (0..rows as u8).map(|row| row..56 + row).collect();
-    let queries = &random_floats(6, rows * SIZE);
-    let job = BlockJob { layout, block: &block, next_blocks: [block.as_ptr(); STREAMS], queries, visible: &visible };
+    let queries = &random_floats(6, layout.latent.map_or(rows, |_| PANEL_ROWS) * SIZE);
+    let job = BlockJob {
+        layout,
+        block: &block,
+        next_blocks: [block.as_ptr(); STREAMS],
+        queries,
+        first_row: 1,
+        visible: &visible,
+    };
 
     let (loops, width) = (floats.entries(), layout.padded_size());
     let [mut total, mut part] = [7, 8].map(|seed| random_floats(seed, rows * (2 + width)));
@@ -99,13 +110,21 @@ fn convolution(floats: Floats, tokens: usize) -> Outcome {
     const TAPS: usize = 4;
     let (mut channels, mut history) = (random_floats(3, tokens * SIZE), random_floats(4, (TAPS - 1) * SIZE));
     let (values, taps) = (channels.as_mut_ptr(), &random_floats(5, TAPS * SIZE));
-    let job = ConvolutionJob { values, stride: SIZE, tokens, size: SIZE, taps, unit_length: Some(1e-6) };
-    // SAFETY: `Floats` holds only loops that this host can run, and `channels` has a row for each token.
-    let isa = unsafe { (floats.entries().convolve)(&job, &mut history) };
+    let (factors, bias) = (random_floats(6, tokens * SIZE), random_floats(7, SIZE));
+    let mut isa = Isa::Scalar;
+    for (factors, bias, finish) in [
+        (Some(factors.as_ptr()), None, Finish::Nothing),
+        (None, Some(&bias[..]), Finish::Silu),
+        (None, None, Finish::UnitLength(1e-6)),
+    ] {
+        let job = ConvolutionJob { values, factors, stride: SIZE, tokens, size: SIZE, taps, bias, finish };
+        // SAFETY: `Floats` holds only loops that this host can run, and both pointers have a row for each token.
+        isa = unsafe { (floats.entries().convolve)(&job, &mut history) };
+    }
     Outcome { isa, results: [channels, history].concat() }
 }
 
-fn delta_rule(floats: Floats, tokens: usize) -> Outcome {
+fn rule(floats: Floats, operation: Operation, tokens: usize) -> Outcome {
     let inputs = [3, 4, 5, 6, 7].map(|seed| random_floats(seed, tokens * SIZE));
     let [queries, keys, values, decays, strengths] = inputs.each_ref().map(|input| input.as_ptr());
     let (mut state, mut out) = (random_floats(8, SIZE * STRIP), vec![0.0; tokens * STRIP]);
@@ -123,6 +142,11 @@ fn delta_rule(floats: Floats, tokens: usize) -> Outcome {
         size: SIZE,
     };
     // SAFETY: `Floats` holds only loops that this host can run, and each input and `out` has a row for each token.
-    let isa = unsafe { (floats.entries().delta_rule)(&job, &mut state) };
+    let isa = unsafe {
+        match operation {
+            Operation::StateScan => (floats.entries().state_scan)(&job, 0.7, &mut state),
+            _ => (floats.entries().delta_rule)(&job, &mut state),
+        }
+    };
     Outcome { isa, results: [state, out].concat() }
 }

@@ -39,13 +39,22 @@ pub enum Operation {
     Convolution,
     DeltaRule,
     Elementwise,
+    LatentAttention,
+    StateScan,
 }
 
 impl Operation {
-    pub const ALL: [Self; 4] = [Self::Attention, Self::Convolution, Self::DeltaRule, Self::Elementwise];
+    pub const ALL: [Self; 6] = [
+        Self::Attention,
+        Self::Convolution,
+        Self::DeltaRule,
+        Self::Elementwise,
+        Self::LatentAttention,
+        Self::StateScan,
+    ];
 
     pub fn name(self) -> &'static str {
-        ["attention", "convolution", "delta_rule", "elementwise"][self as usize]
+        ["attention", "convolution", "delta_rule", "elementwise", "latent_attention", "state_scan"][self as usize]
     }
 }
 

@@ -10,7 +10,7 @@ use crate::memory::kv::KvCache;
 use widelane_base::Result;
 use widelane_kernels::Isa;
 use widelane_kernels::attention::{BlockJob, Partials, Scores, TILE_ROWS};
-use widelane_kernels::layout::{CACHE_LINE, KV_BLOCK};
+use widelane_kernels::layout::{CACHE_LINE, KV_BLOCK, PANEL_ROWS};
 use widelane_kernels::prefetch;
 
 /// Blocks in one item, when a tile is split.
@@ -34,9 +34,12 @@ impl Run {
 }
 
 #[derive(Clone, Copy)]
-pub struct AttentionShape {
+pub struct AttentionShape<'a> {
     pub heads: usize,
+    /// The length of a query. The output has a value for each head, which in a latent cache is shorter.
     pub size: usize,
+    /// For each head, the score of a position that every query sees, and whose value is zero.
+    pub sinks: Option<&'a [f32]>,
     /// From one query head to the next; more than `size` where each is followed by its gate.
     pub query_stride: usize,
 }
@@ -98,7 +101,8 @@ fn partials(buffer: &mut [f32], of: usize, width: usize, rows: Range<usize>) -> 
 /// What the items of one attention call share.
 struct Work<'a> {
     floats: Floats,
-    shape: AttentionShape,
+    operation: Operation,
+    shape: AttentionShape<'a>,
     queries: &'a [f32],
     out: SharedPtr<f32>,
 }
@@ -125,8 +129,15 @@ impl Tile {
 
     fn gather_queries(&self, work: &Work<'_>, into: &mut Buffer) {
         let size = work.shape.size;
-        for (row, query) in self.rows.clone().zip(into.resized(self.rows.len() * size).chunks_exact_mut(size)) {
-            query.copy_from_slice(&work.queries[self.head_index(row) * work.shape.query_stride..][..size]);
+        let query = |row: usize| &work.queries[self.head_index(row) * work.shape.query_stride..][..size];
+        if self.cache().layout().latent.is_none() {
+            let into = into.resized(self.rows.len() * size).chunks_exact_mut(size);
+            return self.rows.clone().zip(into).for_each(|(row, into)| into.copy_from_slice(query(row)));
+        }
+        let panel = into.resized(PANEL_ROWS * size).as_chunks_mut::<PANEL_ROWS>().0;
+        panel.fill([0.0; PANEL_ROWS]);
+        for (lane, row) in self.rows.clone().enumerate() {
+            panel.iter_mut().zip(query(row)).for_each(|(line, value)| line[lane] = *value);
         }
     }
 
@@ -158,7 +169,11 @@ impl Tile {
             layout,
             block: bytes,
             next_blocks: std::array::from_fn(|index| self.block_or_later(block + 1 + index).unwrap_or(bytes).as_ptr()),
-            queries: &queries[rows.start * layout.size..rows.end * layout.size],
+            queries: match layout.latent {
+                Some(_) => queries,
+                None => &queries[rows.start * layout.size..rows.end * layout.size],
+            },
+            first_row: rows.start,
             visible: &visible[rows.clone()],
         };
         // SAFETY: `Floats` holds only loops that this host can run.
@@ -172,10 +187,17 @@ impl Tile {
         self.cache().block((self.kv_head + later) % self.cache().heads(), self.blocks.start + within)
     }
 
-    fn start_total<'a>(&self, total: &'a mut Buffer) -> &'a mut [f32] {
+    fn start_total<'a>(&self, work: &Work<'_>, total: &'a mut Buffer) -> &'a mut [f32] {
         let total = total.resized(partials_len(self.rows.len(), self.width()));
         total.fill(0.0);
-        partials(total, self.rows.len(), self.width(), 0..self.rows.len()).peaks.fill(f32::NEG_INFINITY);
+        let Partials { peaks, totals, .. } = partials(total, self.rows.len(), self.width(), 0..self.rows.len());
+        peaks.fill(f32::NEG_INFINITY);
+        if let Some(sinks) = work.shape.sinks {
+            totals.fill(1.0);
+            for (row, peak) in self.rows.clone().zip(peaks) {
+                *peak = sinks[self.head_index(row) % work.shape.heads];
+            }
+        }
         total
     }
 
@@ -187,7 +209,7 @@ impl Tile {
     }
 
     fn finish(&self, work: &Work<'_>, total: &mut [f32]) {
-        let size = work.shape.size;
+        let size = self.cache().layout().value_size();
         let total = partials(total, self.rows.len(), self.width(), 0..self.rows.len());
         for ((row, values), sum) in self.rows.clone().zip(total.values.chunks_exact(self.width())).zip(total.totals) {
             // SAFETY: `attend` checked that the runs are disjoint and within the output, and a row is in one tile.
@@ -245,15 +267,18 @@ impl Cpu {
     /// Attention of each run's queries, which are already rotated and scaled, over what its cache's mask lets them see.
     pub fn attend<'a>(
         &mut self,
-        shape: AttentionShape,
+        shape: AttentionShape<'_>,
         runs: impl Iterator<Item = (Run, &'a KvCache)>,
         queries: &[f32],
         out: &mut Buffer,
     ) {
         let mut plan = std::mem::take(&mut self.attention);
         let tokens = plan.list_tiles(shape, runs);
-        let out = SharedPtr::new(out.resized(tokens * shape.heads * shape.size).as_mut_ptr());
-        let work = Work { floats: self.floats, shape, queries, out };
+        let value_size = plan.tiles.first().map_or(0, |tile| tile.cache().layout().value_size());
+        assert!(plan.tiles.iter().all(|tile| tile.cache().layout().value_size() == value_size));
+        let out = SharedPtr::new(out.resized(tokens * shape.heads * value_size).as_mut_ptr());
+        let operation = if value_size < shape.size { Operation::LatentAttention } else { Operation::Attention };
+        let work = Work { floats: self.floats, operation, shape, queries, out };
         self.count_work(|| plan.work(shape));
         let few_items = plan.tiles.len() < 4 * self.pool.active() && tokens * shape.heads <= SPLIT_ROWS;
         if self.pool.active() > 1 && few_items && plan.tiles.iter().any(|tile| tile.blocks.len() > SPLIT_BLOCKS) {
@@ -265,11 +290,11 @@ impl Cpu {
     }
 
     fn attend_by_tile(&mut self, work: &Work<'_>, tiles: &[Tile]) {
-        let calls = &self.loop_calls[Operation::Attention as usize];
+        let calls = &self.loop_calls[work.operation as usize];
         self.pool.run(tiles.len(), &|item, scratch| {
             let (tile, scratch) = (&tiles[item], &mut scratch.attention);
             tile.gather_queries(work, &mut scratch.queries);
-            let total = tile.start_total(&mut scratch.total);
+            let total = tile.start_total(work, &mut scratch.total);
             let result = scratch.block.resized(total.len());
             for block in tile.blocks.clone() {
                 let isa = tile.attend(work.floats, block, &scratch.queries, &mut scratch.scores, result);
@@ -297,7 +322,7 @@ impl Cpu {
             // SAFETY: within the room counted above; in each loop below, one item has a given block of a given tile.
             unsafe { results.slice(tile.results + (block - tile.blocks.start) * len, len) }
         };
-        let calls = &self.loop_calls[Operation::Attention as usize];
+        let calls = &self.loop_calls[work.operation as usize];
         self.pool.run(splits.len(), &|item, scratch| {
             let (tile, first, scratch) = (&tiles[splits[item].0], splits[item].1, &mut scratch.attention);
             tile.gather_queries(work, &mut scratch.queries);
@@ -311,7 +336,7 @@ impl Cpu {
         });
         self.pool.run(tiles.len(), &|item, scratch| {
             let tile = &tiles[item];
-            let total = tile.start_total(&mut scratch.attention.total);
+            let total = tile.start_total(work, &mut scratch.attention.total);
             for block in tile.blocks.clone() {
                 tile.merge(work.floats, total, result_of(tile, block), block);
             }
@@ -322,7 +347,7 @@ impl Cpu {
 
 impl AttentionPlan {
     /// Returns the number of tokens.
-    fn list_tiles<'a>(&mut self, shape: AttentionShape, runs: impl Iterator<Item = (Run, &'a KvCache)>) -> usize {
+    fn list_tiles<'a>(&mut self, shape: AttentionShape<'_>, runs: impl Iterator<Item = (Run, &'a KvCache)>) -> usize {
         self.tiles.clear();
         let mut tokens = 0;
         for (run, cache) in runs {
@@ -331,9 +356,10 @@ impl AttentionPlan {
             tokens += run.tokens;
             let group = shape.heads / cache.heads();
             let visible = |row: usize| run.visible(cache, row / group);
+            let tile_rows = if cache.layout().latent.is_some() { PANEL_ROWS } else { TILE_ROWS };
             for kv_head in 0..cache.heads() {
-                for first in (0..run.tokens * group).step_by(TILE_ROWS) {
-                    let rows = first..(first + TILE_ROWS).min(run.tokens * group);
+                for first in (0..run.tokens * group).step_by(tile_rows) {
+                    let rows = first..(first + tile_rows).min(run.tokens * group);
                     let blocks = visible(first).start / KV_BLOCK..visible(rows.end - 1).end.div_ceil(KV_BLOCK);
                     let cache = SharedPtr::new(std::ptr::from_ref(cache).cast_mut());
                     self.tiles.push(Tile { cache, run, kv_head, group, rows, blocks, results: 0 });
@@ -344,11 +370,12 @@ impl AttentionPlan {
     }
 
     /// Bytes read and multiply-adds.
-    fn work(&self, shape: AttentionShape) -> (usize, usize) {
+    fn work(&self, shape: AttentionShape<'_>) -> (usize, usize) {
         self.tiles.iter().fold((0, 0), |(bytes, multiply_adds), tile| {
             let keys = tile.rows.clone().map(|row| tile.visible(row).len());
-            let read = tile.blocks.len() * tile.cache().layout().bytes();
-            (bytes + read, multiply_adds + 2 * shape.size * keys.sum::<usize>())
+            let layout = tile.cache().layout();
+            let read = tile.blocks.len() * layout.bytes();
+            (bytes + read, multiply_adds + (shape.size + layout.value_size()) * keys.sum::<usize>())
         })
     }
 }

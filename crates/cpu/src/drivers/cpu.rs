@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::dispatch::Operation;
 use crate::drivers::attention::{AttentionPlan, AttentionScratch};
-use crate::drivers::delta::DeltaRun;
 use crate::drivers::floats::Floats;
+use crate::drivers::recurrence::RecurrentRun;
 use crate::measure::profile::Profile;
 use crate::memory::activations::{Activations, SEGMENT_TOKENS};
 use crate::memory::buffer::{Buffer, SharedPtr};
@@ -62,7 +62,7 @@ pub struct Cpu {
     pub(crate) pool: Pool<Scratch>,
     pub(crate) floats: Floats,
     pub(crate) attention: AttentionPlan,
-    pub(crate) delta_runs: Vec<DeltaRun>,
+    pub(crate) recurrent_runs: Vec<RecurrentRun>,
     pub(crate) loop_calls: [Tally; Operation::ALL.len()],
     threads: Threads,
     profile: Option<Profile>,
@@ -82,7 +82,7 @@ impl Cpu {
                 .map_err(cannot_start)?,
             floats,
             attention: AttentionPlan::default(),
-            delta_runs: Vec::new(),
+            recurrent_runs: Vec::new(),
             loop_calls: Default::default(),
             threads,
             profile: None,

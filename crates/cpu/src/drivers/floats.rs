@@ -32,6 +32,12 @@ impl Floats {
         unsafe { (self.0.scale)(values, factor, None) }
     }
 
+    pub fn multiply(self, values: &mut [f32], factors: &[f32]) {
+        assert_eq!(values.len(), factors.len());
+        // SAFETY: as in `rms_norm`.
+        unsafe { (self.0.scale)(values, 1.0, Some(factors)) }
+    }
+
     /// `sum = fma(value, factor, sum)`.
     pub fn add_scaled(self, sums: &mut [f32], values: &[f32], factor: f32) {
         assert_eq!(sums.len(), values.len());
@@ -44,6 +50,26 @@ impl Floats {
         assert!(values.len() == gates.len() && values.len().is_multiple_of(16));
         // SAFETY: as in `rms_norm`.
         unsafe { (self.0.gate)(activation, values, gates) }
+    }
+
+    /// `activation(value)`.
+    pub fn activate(self, activation: Activation, values: &mut [f32]) {
+        let (whole, rest) = values.as_chunks_mut::<16>();
+        let mut padded = [0.0; 16];
+        padded[..rest.len()].copy_from_slice(rest);
+        // SAFETY: as in `rms_norm`.
+        unsafe {
+            (self.0.activate)(activation, whole.as_flattened_mut());
+            (self.0.activate)(activation, &mut padded[..rest.len().next_multiple_of(16)]);
+        }
+        rest.copy_from_slice(&padded[..rest.len()]);
+    }
+
+    /// Subtracts the mean from a multiple of 32 values.
+    pub fn centre(self, values: &mut [f32]) {
+        assert!(values.len().is_multiple_of(32));
+        // SAFETY: as in `rms_norm`.
+        unsafe { (self.0.centre)(values) }
     }
 
     /// Rotates the start of a head; `angles` is the cosines and then the sines.

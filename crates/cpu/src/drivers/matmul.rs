@@ -64,27 +64,29 @@ impl Cpu {
         });
     }
 
-    /// `activation(gate · input) * (up · input)`, stored in the forms that the next matrix needs. A panel's 32 outputs
-    /// are one block of that input, so they are quantised where they are made.
+    /// `activation(gate · input) * (up · input)`, or with no gate `activation(up · input)`, stored in the forms that the
+    /// next matrix needs. A panel's 32 outputs are one block of that input, so they are quantised where they are made.
     pub fn gated(
         &mut self,
         input: &Activations,
-        [gate, up]: [&Matrix; 2],
+        (gate, up): (Option<&Matrix>, &Matrix),
         activation: Activation,
         out: &mut Activations,
         forms: Forms,
     ) {
-        assert_eq!(gate.rows(), up.rows());
-        self.count_product(input, gate);
-        self.count_product(input, up);
-        out.reset_like(input, gate.rows(), forms);
+        assert!(gate.is_none_or(|gate| gate.rows() == up.rows()));
+        gate.into_iter().chain([up]).for_each(|matrix| self.count_product(input, matrix));
+        out.reset_like(input, up.rows(), forms);
         let floats = self.floats;
         let filler = out.filler(floats);
-        self.for_panels(input, [Some(gate)], |_, segment, panels, scratch| {
-            gate.multiply(input, segment, panels, scratch, 0);
+        self.for_panels(input, [gate.or(Some(up))], |_, segment, panels, scratch| {
+            gate.inspect(|gate| gate.multiply(input, segment, panels, scratch, 0));
             up.multiply(input, segment, panels, scratch, 1);
             let [gates, values] = scratch.tiles.each_mut().map(|tile| &mut tile[..panels.count * segment.tokens]);
-            floats.gate(activation, values.as_flattened_mut(), gates.as_flattened());
+            match gate {
+                Some(_) => floats.gate(activation, values.as_flattened_mut(), gates.as_flattened()),
+                None => floats.activate(activation, values.as_flattened_mut()),
+            }
             for (panel, tile) in panels.iter().zip(values.chunks_exact(segment.tokens)) {
                 for (token, values) in tile.iter().enumerate() {
                     // SAFETY: only this item has this block of this token.

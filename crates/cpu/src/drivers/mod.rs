@@ -2,6 +2,6 @@
 
 pub mod attention;
 pub mod cpu;
-pub mod delta;
 pub mod floats;
 pub mod matmul;
+pub mod recurrence;

@@ -38,6 +38,12 @@ fn transcendentals_are_accurate_and_carry_nan() {
     }
     assert_eq!([exp(f32::NEG_INFINITY), exp(0.0), sigmoid(1e30)], [0.0, 1.0, 1.0]);
     assert!([exp, sigmoid, softplus].iter().all(|function| function(f32::NAN).is_nan()));
+    for ((isa, floats), activation) in all_floats().into_iter().flat_map(|set| Activation::ALL.map(|one| (set, one))) {
+        let (mut values, mut gates) = ([1.0; 16], [1.0; 16]);
+        (values[0], gates[1]) = (f32::NAN, f32::NAN);
+        floats.gate(activation, &mut values, &gates);
+        assert!(values[0].is_nan() && values[1].is_nan(), "{activation:?} on {isa}");
+    }
 }
 
 #[test]
@@ -63,6 +69,24 @@ fn row_loops_match_their_formulas() {
     check("sigmoid", &|i| x[i] * logistic(y[i]), &|floats, row, gates| floats.gate(Activation::Sigmoid, row, gates));
     check("silu", &|i| x[i] * y[i] * logistic(y[i]), &|floats, row, gates| floats.gate(Activation::Silu, row, gates));
     check("gelu", &|i| x[i] * gelu(y[i]), &|floats, row, gates| floats.gate(Activation::Gelu, row, gates));
+
+    // The normal distribution, by Simpson's rule.
+    let normal = |y: f64| {
+        let density = |step: usize| (-0.5 * (y * step as f64 / 200.0).powi(2)).exp() / std::f64::consts::TAU.sqrt();
+        0.5 + (0..200).step_by(2).map(|at| density(at) + 4.0 * density(at + 1) + density(at + 2)).sum::<f64>() * y
+            / 600.0
+    };
+    check("exact gelu", &|i| x[i] * normal(x[i]), &|floats, row, _| floats.activate(Activation::ExactGelu, row));
+    check("squared", &|i| if i < 70 { x[i].max(0.0).powi(2) } else { x[i] }, &|floats, row, _| {
+        floats.activate(Activation::SquaredRelu, &mut row[..70])
+    });
+    let clamped = |x: f64, y: f64| (x.clamp(-7.0, 7.0) + 1.0) * y.min(7.0) * logistic(1.702 * y.min(7.0));
+    check("clamped", &|i| clamped(8.0 * x[i], 8.0 * y[i]), &|floats, row, gates| {
+        floats.scale(row, 8.0);
+        floats.gate(Activation::Clamped, row, &Vec::from_iter(gates.iter().map(|gate| 8.0 * gate)));
+    });
+    let mean = x[..64].iter().sum::<f64>() / 64.0;
+    check("centre", &|i| x[i] - if i < 64 { mean } else { 0.0 }, &|floats, row, _| floats.centre(&mut row[..64]));
 
     // 20 pairs rotate, and the other 40 values stay.
     let turn = |i: usize, pair: usize, partner: usize| match i {

@@ -39,7 +39,7 @@ struct Head {
 
 impl Head {
     fn new(floats: Floats, ty: KvType, mask: Mask) -> Self {
-        let cache = KvCache::new(HeadLayout { ty, size: SIZE }, 1, mask, Arc::default());
+        let cache = KvCache::new(HeadLayout::plain(ty, SIZE), 1, mask, Arc::default());
         Self { cpu: Cpu::new(Threads::exactly(1), floats).unwrap(), cache }
     }
 
@@ -49,7 +49,8 @@ impl Head {
         let values = positions.start * SIZE..positions.end * SIZE;
         let stored = inputs.stored.each_ref().map(|part| &part[values.clone()]);
         self.cpu.store_kv([(run, &mut self.cache)].into_iter(), stored, |_, _, _, _| ()).unwrap();
-        let (shape, mut out) = (AttentionShape { heads: 1, size: SIZE, query_stride: SIZE }, Buffer::default());
+        let (shape, mut out) =
+            (AttentionShape { heads: 1, size: SIZE, sinks: None, query_stride: SIZE }, Buffer::default());
         self.cpu.attend(shape, [(run, &self.cache)].into_iter(), &inputs.queries[values], &mut out);
         out.chunks(SIZE).map(<[f32]>::to_vec).collect()
     }

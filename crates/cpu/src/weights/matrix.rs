@@ -12,7 +12,7 @@ use crate::weights::store::{Packed, Store};
 use widelane_base::gguf::Tensor;
 use widelane_kernels::formats::{is_float, pack_panel, panel_bytes};
 use widelane_kernels::layout::{BLOCK, CACHE_LINE, PANEL_ROWS};
-use widelane_kernels::{MatmulFn, PanelJob, Phase, Prefetching, STREAMS, Signature};
+use widelane_kernels::{MatmulFn, PanelJob, PanelRow, Phase, Prefetching, STREAMS, Signature};
 
 /// Which rows of each expert of a tensor make the matrix. A fused tensor holds several matrices.
 pub type RowRange = Range<usize>;
@@ -20,6 +20,11 @@ pub type RowRange = Range<usize>;
 pub struct Matrix {
     tensor: Tensor,
     rows: RowRange,
+    routed: bool,
+    /// For each expert, what its products are multiplied by; or empty.
+    scales: Vec<f32>,
+    /// For each expert and panel, what is then added to them; or empty.
+    bias: Vec<PanelRow>,
     /// An expert that has no panels here is packed from the file at each use.
     pub(crate) store: Option<Store>,
     kernels: [MatmulFn; 2],
@@ -36,9 +41,49 @@ impl Matrix {
             let set = dispatch.choice(tensor.ty(), phase).isa.kernels();
             set.is_some_and(|set| set.prefetching == Prefetching::FourStreams)
         });
-        let matrix = Self { tensor, rows, store: None, kernels, several_streams, calls: Default::default() };
+        let matrix = Self {
+            routed: tensor.dims().get(2).is_some_and(|&experts| experts > 1),
+            tensor,
+            rows,
+            scales: Vec::new(),
+            bias: Vec::new(),
+            store: None,
+            kernels,
+            several_streams,
+            calls: Default::default(),
+        };
         assert!(matrix.depth().is_multiple_of(BLOCK) && !matrix.rows.is_empty() && matrix.rows.end <= matrix.dim(1));
         matrix
+    }
+
+    /// Says that the third dimension is of heads, all of which every token takes, rather than of experts.
+    #[must_use]
+    pub fn by_head(self) -> Self {
+        Self { routed: false, ..self }
+    }
+
+    /// Whether a token takes only some of its experts.
+    pub fn is_routed(&self) -> bool {
+        self.routed
+    }
+
+    /// `scales` has one for each expert.
+    pub fn set_scales(&mut self, scales: Vec<f32>) {
+        assert_eq!(scales.len(), self.experts());
+        self.scales = scales;
+    }
+
+    /// `bias` has a value for each row of the tensor, of which the matrix may be a part.
+    pub fn set_bias(&mut self, bias: &[f32]) {
+        assert_eq!(bias.len(), self.dim(1) * self.experts());
+        let padded = |part: &[f32]| std::array::from_fn(|row| part.get(row).copied().unwrap_or(0.0));
+        let panels = bias.chunks_exact(self.dim(1)).flat_map(|expert| expert[self.rows.clone()].chunks(PANEL_ROWS));
+        self.bias = panels.map(padded).collect();
+    }
+
+    /// Whether it has neither scales nor a bias.
+    pub fn is_plain(&self) -> bool {
+        self.scales.is_empty() && self.bias.is_empty()
     }
 
     pub fn tensor(&self) -> &Tensor {
@@ -173,6 +218,20 @@ impl Matrix {
         let ran = unsafe { kernel(&job, out, &mut scratch.staging) };
         if panels.first == 0 {
             self.calls[ran.phase as usize].add(ran.isa);
+        }
+        if !self.is_plain() {
+            for (panel, tile) in panels.iter().zip(scratch.tiles[tile].chunks_exact_mut(segment.tokens)) {
+                self.scale_and_shift(segment.expert, panel, tile);
+            }
+        }
+    }
+
+    fn scale_and_shift(&self, expert: usize, panel: usize, tile: &mut [PanelRow]) {
+        if let Some(scale) = self.scales.get(expert) {
+            tile.as_flattened_mut().iter_mut().for_each(|sum| *sum *= scale);
+        }
+        if let Some(bias) = self.bias.get(expert * self.panels() + panel) {
+            tile.iter_mut().for_each(|sums| sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias));
         }
     }
 }

@@ -41,7 +41,7 @@ impl Cpu {
             split: Split { panels: matrix.panels(), nodes },
             panel_bytes: matrix.panel_bytes(),
             slots: match matrix.experts() {
-                1 => 1,
+                all if !matrix.is_routed() => all,
                 experts => experts.min((share_of_experts * experts as f64) as usize),
             },
         };

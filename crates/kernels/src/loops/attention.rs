@@ -10,11 +10,16 @@ use super::float_matmul::{Product, UNROLLED};
 use super::lanes::{Lanes, PARTIAL_SUMS, fold_partial_sums};
 use super::math::{exp_below_ceiling, exps_below_ceiling};
 use crate::Isa;
-use crate::formats::{Element, F16, I8};
+use crate::formats::{Element, F16, F32, I8};
 use crate::layout::{HeadLayout, KV_BLOCK, KvType, PANEL_ROWS};
 
 /// The most query rows that meet a block at once.
 pub const TILE_ROWS: usize = 48;
+
+/// The longest key that a latent cache may have.
+pub const LONGEST_LATENT: usize = 1024;
+/// The positions of a latent cache that are widened to f32 at a time: a whole tile of the product, within L1.
+const WIDENED_POSITIONS: usize = 8;
 
 /// A tile's scores, which become its weights.
 #[derive(Clone, Copy, bytemuck::Zeroable)]
@@ -28,8 +33,10 @@ pub struct BlockJob<'a> {
     pub block: &'a [u8],
     /// The blocks that will be read next, in order; only prefetched.
     pub next_blocks: [*const u8; STREAMS],
-    /// `layout.size` values for each row, already scaled.
+    /// `layout.size` values for each row, already scaled. For a latent cache they are one panel, in which the rows are
+    /// those from `first_row` on.
     pub queries: &'a [f32],
+    pub first_row: usize,
     /// For each row, the keys of this block that it sees; never empty.
     pub visible: &'a [Range<u8>],
 }
@@ -57,7 +64,7 @@ fn attend<L: Lanes, E: Element>(lanes: L, job: &BlockJob<'_>, scores: &mut Score
     let width = layout.padded_size();
     let seen = job.visible.iter().map(|keys| usize::from(keys.end)).max().unwrap_or(0);
     assert!(rows <= TILE_ROWS && seen <= KV_BLOCK && job.block.len() == layout.bytes());
-    assert!(job.queries.len() == rows * layout.size && out.values.len() == rows * width);
+    assert!(out.values.len() == rows * width);
 
     let [first, second, third, fourth] = job.next_blocks;
     let quarter = |block: *const u8, index: usize| block.wrapping_add(index * layout.bytes() / STREAMS);
@@ -68,20 +75,10 @@ fn attend<L: Lanes, E: Element>(lanes: L, job: &BlockJob<'_>, scores: &mut Score
         Ahead::of_each([quarter(first, 3), quarter(second, 2), quarter(third, 1), fourth])
     };
     let values = job.block[layout.values_offset()..].as_ptr();
-    for panel in 0..seen.div_ceil(PANEL_ROWS) {
-        let offset = panel * layout.size * PANEL_ROWS * E::BYTES;
-        let product = Product {
-            panel: job.block[offset..].as_ptr(),
-            depth: layout.size,
-            inputs: job.queries.as_ptr(),
-            input_stride: layout.size,
-            out: scores.0.as_mut_ptr().cast::<f32>().wrapping_add(panel * PANEL_ROWS),
-            out_stride: KV_BLOCK,
-            accumulate: false,
-            ahead: ahead.after(offset),
-        };
-        // SAFETY: the assertions above bound the block, the queries and the scores.
-        unsafe { product.run::<L, E>(lanes, rows) };
+    if layout.latent.is_some() {
+        score_latents::<L, E>(lanes, job, seen, scores);
+    } else {
+        score_keys::<L, E>(lanes, job, seen, ahead, scores);
     }
 
     let scales = (E::BYTES == 1).then(|| bytemuck::cast_slice::<u8, f32>(&job.block[layout.scales_offset()..]));
@@ -108,6 +105,68 @@ fn attend<L: Lanes, E: Element>(lanes: L, job: &BlockJob<'_>, scores: &mut Score
         };
         // SAFETY: the assertions above bound the block, the scores and the output.
         unsafe { product.run::<L, E>(lanes, rows) };
+    }
+}
+
+/// Scores the first `seen` positions. A lane is a position.
+#[inline(always)]
+fn score_keys<L: Lanes, E: Element>(lanes: L, job: &BlockJob<'_>, seen: usize, ahead: Ahead, scores: &mut Scores) {
+    let (size, rows) = (job.layout.size, job.visible.len());
+    assert!(job.queries.len() == rows * size);
+    for panel in 0..seen.div_ceil(PANEL_ROWS) {
+        let offset = panel * size * PANEL_ROWS * E::BYTES;
+        let product = Product {
+            panel: job.block[offset..].as_ptr(),
+            depth: size,
+            inputs: job.queries.as_ptr(),
+            input_stride: size,
+            out: scores.0.as_mut_ptr().cast::<f32>().wrapping_add(panel * PANEL_ROWS),
+            out_stride: KV_BLOCK,
+            accumulate: false,
+            ahead: ahead.after(offset),
+        };
+        // SAFETY: the assertions here and in `attend` bound the block, the queries and the scores.
+        unsafe { product.run::<L, E>(lanes, rows) };
+    }
+}
+
+/// Gives the scores that [`score_keys`] would. A latent's channels lie side by side, so here a lane is a query, of which
+/// there are many for each token, and the keys are the product's inputs.
+#[inline(always)]
+fn score_latents<L: Lanes, E: Element>(lanes: L, job: &BlockJob<'_>, seen: usize, scores: &mut Scores) {
+    let (size, rows) = (job.layout.size, job.visible.len());
+    assert!(size <= LONGEST_LATENT && job.queries.len() == size * PANEL_ROWS && job.first_row + rows <= PANEL_ROWS);
+    let mut keys = std::mem::MaybeUninit::<[f32; WIDENED_POSITIONS * LONGEST_LATENT]>::uninit();
+    let keys = keys.as_mut_ptr().cast::<f32>();
+    let mut by_position = [[0.0; PANEL_ROWS]; WIDENED_POSITIONS];
+    for first in (0..seen).step_by(WIDENED_POSITIONS) {
+        for channel in (0..size).step_by(L::COUNT) {
+            for position in 0..WIDENED_POSITIONS {
+                let at = (channel / PANEL_ROWS * KV_BLOCK + first + position) * PANEL_ROWS + channel % PANEL_ROWS;
+                // SAFETY: `attend` checked that the block is whole, and `size` is whole registers within `keys`.
+                unsafe {
+                    let widened = E::read(lanes, job.block.as_ptr().add(at * E::BYTES));
+                    lanes.write_f32(keys.add(position * size + channel), widened);
+                }
+            }
+        }
+        let product = Product {
+            panel: job.queries.as_ptr().cast(),
+            depth: size,
+            inputs: keys,
+            input_stride: size,
+            out: by_position.as_mut_ptr().cast(),
+            out_stride: PANEL_ROWS,
+            accumulate: false,
+            ahead: Ahead::of_each([job.queries.as_ptr().cast(); STREAMS]),
+        };
+        // SAFETY: the queries are one whole panel by the assertion, and the keys have just been written.
+        unsafe { product.run::<L, F32>(lanes, WIDENED_POSITIONS) };
+        for (position, found) in by_position.iter().enumerate() {
+            for (scores, score) in scores.0.iter_mut().zip(&found[job.first_row..][..rows]) {
+                scores[first + position] = *score;
+            }
+        }
     }
 }
 

@@ -12,7 +12,19 @@ pub enum Activation {
     Silu,
     Gelu,
     Sigmoid,
+    /// GELU by the error function. [`Gelu`](Self::Gelu) is its tanh form.
+    ExactGelu,
+    SquaredRelu,
+    /// gpt-oss's `x sigmoid(1.702 x)` of a gate that is cut off at 7. What it gates is held within ±7 and raised by 1.
+    Clamped,
 }
+
+impl Activation {
+    pub const ALL: [Self; 6] =
+        [Self::Silu, Self::Gelu, Self::Sigmoid, Self::ExactGelu, Self::SquaredRelu, Self::Clamped];
+}
+
+const CLAMP: f32 = 7.0;
 
 /// Which values of a head rotate together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -144,17 +156,57 @@ pub fn rotate<L: Lanes>(_: L, pairing: Pairing, head: &mut [f32], angles: &[f32]
     }
 }
 
+/// The comparisons let a NaN through.
+#[inline(always)]
+fn activated<L: Lanes>(lanes: L, activation: Activation, x: L::Float) -> L::Float {
+    match activation {
+        Activation::Silu => math::times_sigmoid(lanes, x, x),
+        Activation::Gelu => math::gelu(lanes, x),
+        Activation::Sigmoid => math::times_sigmoid(lanes, lanes.float(1.0), x),
+        Activation::ExactGelu => math::exact_gelu(lanes, x),
+        Activation::SquaredRelu => lanes.if_less(x, lanes.float(0.0), lanes.float(0.0), lanes.mul(x, x)),
+        Activation::Clamped => {
+            let x = lanes.if_less(lanes.float(CLAMP), x, lanes.float(CLAMP), x);
+            math::times_sigmoid(lanes, x, lanes.mul(x, lanes.float(1.702)))
+        }
+    }
+}
+
 /// `value * activation(gate)`, for a multiple of 16 values.
 #[inline(always)]
 pub fn gate<L: Lanes>(lanes: L, activation: Activation, values: &mut [f32], gates: &[f32]) {
     for (values, gates) in values.chunks_exact_mut(L::COUNT).zip(gates.chunks_exact(L::COUNT)) {
-        let x = lanes.load(gates);
-        let factor = match activation {
-            Activation::Silu => math::times_sigmoid(lanes, x, x),
-            Activation::Gelu => math::gelu(lanes, x),
-            Activation::Sigmoid => math::times_sigmoid(lanes, lanes.float(1.0), x),
-        };
-        lanes.store(values, lanes.mul(lanes.load(values), factor));
+        let mut value = lanes.load(values);
+        if activation == Activation::Clamped {
+            let (least, most) = (lanes.float(-CLAMP), lanes.float(CLAMP));
+            value = lanes.if_less(value, least, least, lanes.if_less(most, value, most, value));
+            value = lanes.add(value, lanes.float(1.0));
+        }
+        lanes.store(values, lanes.mul(value, activated(lanes, activation, lanes.load(gates))));
+    }
+}
+
+/// `activation(value)`, for a multiple of 16 values.
+#[inline(always)]
+pub fn activate<L: Lanes>(lanes: L, activation: Activation, values: &mut [f32]) {
+    for values in values.chunks_exact_mut(L::COUNT) {
+        lanes.store(values, activated(lanes, activation, lanes.load(values)));
+    }
+}
+
+/// Subtracts the mean, whose sum goes through 32 partial sums that are folded by halving. The values must be a multiple
+/// of 32.
+#[inline(always)]
+pub fn centre<L: Lanes>(lanes: L, values: &mut [f32]) {
+    let mut sums = [lanes.float(0.0); PARTIAL_SUMS];
+    for chunk in values.as_chunks::<PARTIAL_SUMS>().0 {
+        for i in 0..PARTIAL_SUMS / L::COUNT {
+            sums[i] = lanes.add(sums[i], lanes.load(&chunk[i * L::COUNT..]));
+        }
+    }
+    let mean = fold_partial_sums(lanes, sums) / values.len() as f32;
+    for value in values {
+        *value -= mean;
     }
 }
 

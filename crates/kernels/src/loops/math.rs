@@ -51,3 +51,19 @@ pub fn gelu<L: Lanes>(lanes: L, x: L::Float) -> L::Float {
     let slope = lanes.fma(lanes.mul(x, x), lanes.float(0.071_354_814), lanes.float(1.595_769_2));
     times_sigmoid(lanes, x, lanes.mul(x, slope))
 }
+
+/// x Φ(x), with the normal distribution's tail from formula 26.2.17 of Abramowitz and Stegun, which is within 8e-8.
+#[inline(always)]
+pub fn exact_gelu<L: Lanes>(lanes: L, x: L::Float) -> L::Float {
+    let one = lanes.float(1.0);
+    let magnitude = lanes.with_bits(lanes.and(lanes.bits(x), lanes.int(i32::MAX)));
+    let t = lanes.div(one, lanes.fma(magnitude, lanes.float(0.231_641_9), one));
+    // The formula's coefficients, divided by √2π.
+    let mut series = lanes.float(0.530_702_7);
+    unroll!(term in [0 1 2 3] {
+        series = lanes.fma(series, t, lanes.float([-0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8][term]));
+    });
+    let density = exp_below_ceiling(lanes, lanes.mul(lanes.mul(x, x), lanes.float(-0.5)));
+    let tail = lanes.mul(lanes.mul(series, t), density);
+    lanes.mul(x, lanes.if_less(x, lanes.float(0.0), tail, lanes.sub(one, tail)))
+}

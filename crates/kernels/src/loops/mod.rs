@@ -11,7 +11,7 @@
 
 pub mod ahead;
 pub mod attention;
-pub mod delta;
+pub mod convolution;
 pub mod dot;
 pub mod elementwise;
 pub mod float_matmul;
@@ -20,5 +20,6 @@ pub mod lanes;
 pub mod math;
 pub mod matrix_unit;
 mod packed_tile;
+pub mod recurrence;
 pub mod staged_tile;
 pub mod tile;

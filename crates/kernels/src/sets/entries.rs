@@ -98,20 +98,24 @@ macro_rules! float_loops {
     ($features:tt $lanes:ident) => {{
         use $crate::Isa;
         use $crate::loops::attention::{self, BlockJob, Partials, Scores};
-        use $crate::loops::delta::{self, ConvolutionJob, RuleJob};
+        use $crate::loops::convolution::{self, ConvolutionJob};
         use $crate::loops::elementwise::{self, Activation, GroupPart, Pairing};
+        use $crate::loops::recurrence::{self, RuleJob};
         float_loops!(@all $features $lanes:
             elementwise::quantize(values: &[f32], part: &mut GroupPart<'_>) -> (),
             elementwise::sum_of_squares(values: &[f32]) -> f32,
             elementwise::scale(values: &mut [f32], factor: f32, weights: Option<&[f32]>) -> (),
             elementwise::add_scaled(sums: &mut [f32], values: &[f32], factor: f32) -> (),
             elementwise::gate(activation: Activation, values: &mut [f32], gates: &[f32]) -> (),
+            elementwise::activate(activation: Activation, values: &mut [f32]) -> (),
+            elementwise::centre(values: &mut [f32]) -> (),
             elementwise::rotate(pairing: Pairing, head: &mut [f32], angles: &[f32]) -> (),
             elementwise::finish_logits(logits: &mut [f32], cap: Option<f32>) -> (bool, Isa),
             attention::attend_block(job: &BlockJob<'_>, scores: &mut Scores, out: Partials<'_>) -> Isa,
             attention::merge_block(total: Partials<'_>, block: Partials<'_>, width: usize) -> (),
-            delta::convolve(job: &ConvolutionJob<'_>, history: &mut [f32]) -> Isa,
-            delta::delta_rule(job: &RuleJob, state: &mut [f32]) -> Isa
+            convolution::convolve(job: &ConvolutionJob<'_>, history: &mut [f32]) -> Isa,
+            recurrence::delta_rule(job: &RuleJob, state: &mut [f32]) -> Isa,
+            recurrence::state_scan(job: &RuleJob, skip: f32, state: &mut [f32]) -> Isa
         )
     }};
     (@all $features:tt $lanes:ident: $($module:ident::$name:ident $args:tt -> $out:ty),*) => {

@@ -20,7 +20,7 @@ pub use self::isa::Isa;
 #[cfg(target_arch = "x86_64")]
 pub use self::x86::{detected_features, withheld_isa};
 use crate::formats::is_float;
-use crate::loops::{attention, delta, elementwise};
+use crate::loops::{attention, convolution, elementwise, recurrence};
 use crate::{Activation, MatmulFn, Pairing, Phase, Prefetching};
 
 /// Every instruction set's kernels in this build, narrowest first.
@@ -138,10 +138,13 @@ pub struct Loops {
     pub scale: unsafe fn(&mut [f32], f32, Option<&[f32]>),
     pub add_scaled: unsafe fn(&mut [f32], &[f32], f32),
     pub gate: unsafe fn(Activation, &mut [f32], &[f32]),
+    pub activate: unsafe fn(Activation, &mut [f32]),
+    pub centre: unsafe fn(&mut [f32]),
     pub rotate: unsafe fn(Pairing, &mut [f32], &[f32]),
     pub finish_logits: unsafe fn(&mut [f32], Option<f32>) -> (bool, Isa),
     pub attend_block: unsafe fn(&attention::BlockJob<'_>, &mut attention::Scores, attention::Partials<'_>) -> Isa,
     pub merge_block: unsafe fn(attention::Partials<'_>, attention::Partials<'_>, usize),
-    pub convolve: unsafe fn(&delta::ConvolutionJob<'_>, &mut [f32]) -> Isa,
-    pub delta_rule: unsafe fn(&delta::RuleJob, &mut [f32]) -> Isa,
+    pub convolve: unsafe fn(&convolution::ConvolutionJob<'_>, &mut [f32]) -> Isa,
+    pub delta_rule: unsafe fn(&recurrence::RuleJob, &mut [f32]) -> Isa,
+    pub state_scan: unsafe fn(&recurrence::RuleJob, f32, &mut [f32]) -> Isa,
 }

@@ -1,57 +1,11 @@
-//! Gated DeltaNet: the short causal convolution and the delta rule. Both run token by token in every phase.
+//! The rules by which a token changes a head's matrix of state: DeltaNet's and Mamba-2's. They run token by token in
+//! every phase.
 
-use super::ahead::prefetch;
-use super::elementwise::{scale, sum_of_squares};
 use super::lanes::Lanes;
-use super::math::times_sigmoid;
 use crate::Isa;
 
-/// Value columns of a head's state that are worked on together; 8 KiB for a head size of 128.
+/// Value columns of a head's state that are worked on together; 8 KiB for a key size of 128.
 pub const STRIP: usize = 16;
-
-/// One head's channels of some consecutive tokens, convolved in place.
-pub struct ConvolutionJob<'a> {
-    /// `tokens` rows of `size` values, `stride` apart, that no other thread uses.
-    pub values: *mut f32,
-    pub stride: usize,
-    pub tokens: usize,
-    /// A multiple of 16.
-    pub size: usize,
-    /// `size` weights for each tap, the oldest input's first.
-    pub taps: &'a [f32],
-    /// For a query or key head, the ε under the root when it is scaled to unit length.
-    pub unit_length: Option<f32>,
-}
-
-/// `silu(Σ tap * input)`, as one chain from the oldest input. `history` holds the inputs before these, oldest first.
-///
-/// # Safety
-/// `job.values` must be as described.
-#[inline(always)]
-pub unsafe fn convolve<L: Lanes>(lanes: L, job: &ConvolutionJob<'_>, history: &mut [f32]) -> Isa {
-    let size = job.size;
-    let earlier = history.len() / size;
-    assert!(size.is_multiple_of(L::COUNT) && earlier > 0 && job.taps.len() == (earlier + 1) * size);
-    let (history, taps) = (history.as_mut_ptr(), job.taps.as_ptr());
-    for token in 0..job.tokens {
-        let values = job.values.add(token * job.stride);
-        for at in (0..size).step_by(L::COUNT) {
-            prefetch(values.wrapping_add(3 * job.stride + at).cast());
-            let mut sum = lanes.mul(lanes.read_f32(history.add(at)), lanes.read_f32(taps.add(at)));
-            for tap in 1..earlier + 1 {
-                let input = lanes.read_f32(if tap < earlier { history.add(tap * size + at) } else { values.add(at) });
-                sum = lanes.fma(input, lanes.read_f32(taps.add(tap * size + at)), sum);
-                lanes.write_f32(history.add((tap - 1) * size + at), input);
-            }
-            lanes.write_f32(values.add(at), times_sigmoid(lanes, sum, sum));
-        }
-        if let Some(epsilon) = job.unit_length {
-            let head = std::slice::from_raw_parts_mut(values, size);
-            scale(lanes, head, 1.0 / (sum_of_squares(lanes, head) + epsilon).sqrt(), None);
-        }
-    }
-    L::ISA
-}
 
 /// One strip of one value head, for some consecutive tokens. Each pointer is for the first token, and its stride is
 /// in floats.
@@ -123,6 +77,61 @@ pub unsafe fn delta_rule<L: Lanes>(lanes: L, job: &RuleJob, state: &mut [f32]) -
         }
     }
     L::ISA
+}
+
+/// Mamba-2's rule, whose B and C are the keys and the queries, and whose step Δ is β:
+/// `M = fma(k, β v, γ M)`, `out = fma(v, skip, Mᵀq)`. The state and the product's sums are as in [`delta_rule`].
+///
+/// # Safety
+/// The job's pointers must be as described.
+#[inline(always)]
+pub unsafe fn state_scan<L: Lanes>(lanes: L, job: &RuleJob, skip: f32, state: &mut [f32]) -> Isa {
+    assert!(state.len() == job.size * STRIP && job.size.is_multiple_of(4));
+    for column in (0..STRIP).step_by(L::COUNT) {
+        let state = state.as_mut_ptr().add(column);
+        // Two tokens share each load and store of the state, which would otherwise bound the loop.
+        for token in (0..job.tokens - job.tokens % 2).step_by(2) {
+            scan_tokens::<L, 2>(lanes, job, (token, column), skip, state);
+        }
+        if job.tokens % 2 == 1 {
+            scan_tokens::<L, 1>(lanes, job, (job.tokens - 1, column), skip, state);
+        }
+    }
+    L::ISA
+}
+
+/// # Safety
+/// As for [`state_scan`], with `T` tokens from `first` on, and `state` at a register's `column` of the first row.
+#[inline(always)]
+unsafe fn scan_tokens<L: Lanes, const T: usize>(
+    lanes: L,
+    job: &RuleJob,
+    (first, column): (usize, usize),
+    skip: f32,
+    state: *mut f32,
+) {
+    let zero = lanes.float(0.0);
+    let (mut values, mut decays, mut inputs, mut sums) = ([zero; T], [zero; T], [zero; T], [[zero; 4]; T]);
+    for t in 0..T {
+        values[t] = lanes.read_f32(job.values.add((first + t) * job.input_stride + column));
+        decays[t] = lanes.float(*job.decays.add((first + t) * job.gate_stride));
+        inputs[t] = lanes.mul(lanes.float(*job.strengths.add((first + t) * job.gate_stride)), values[t]);
+    }
+    for row in (0..job.size).step_by(4) {
+        unroll!(i in [0 1 2 3] {
+            let mut memory = lanes.read_f32(state.add((row + i) * STRIP));
+            for t in 0..T {
+                let at = (first + t) * job.input_stride + row + i;
+                memory = lanes.fma(lanes.float(*job.keys.add(at)), inputs[t], lanes.mul(decays[t], memory));
+                sums[t][i] = lanes.fma(lanes.float(*job.queries.add(at)), memory, sums[t][i]);
+            }
+            lanes.write_f32(state.add((row + i) * STRIP), memory);
+        });
+    }
+    for t in 0..T {
+        let out = lanes.fma(values[t], lanes.float(skip), fold(lanes, sums[t]));
+        lanes.write_f32(job.out.add((first + t) * job.out_stride + column), out);
+    }
 }
 
 #[inline(always)]
