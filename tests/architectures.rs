@@ -311,3 +311,58 @@ fn fused_tensors_give_the_same_bits_as_their_parts() {
         [&file, &*fixture("oracle/llama.gguf")].map(|path| logit_bits(&load(path, |_| ()).unwrap(), &common::ids(20)));
     assert!(fused == apart);
 }
+
+#[test]
+fn ollamas_names_and_bundled_tensors_change_no_bit() {
+    for (name, renames) in [
+        ("qwen35", &[("ssm_dt.bias", "ssm_dt")][..]),
+        ("gemma4-experts", &[("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")]),
+        ("gemma3", &[("rope.freq_base_swa", "rope.local.freq_base"), ("rope.freq_base", "rope.global.freq_base")]),
+        (
+            "mistral3",
+            &[("attention.temperature_scale", "rope.scaling_beta"), ("yarn_log_multiplier", "mscale_all_dim")],
+        ),
+        ("lfm2", &[("token_embd_norm", "output_norm")]),
+        (
+            "nemotron_h_moe",
+            &[("latent_down", "latent_in"), ("latent_up", "latent_out"), ("moe_latent_size", "vision.x")],
+        ),
+        ("deepseek2-glm", &[("deepseek2", "glm4moelite")]),
+        (
+            "gpt-oss",
+            &[("gpt-oss", "gptoss"), ("sinks.weight", "sinks"), ("attn_output", "attn_out"), ("post_attention", "ffn")],
+        ),
+    ] {
+        let path = format!("oracle/{name}.gguf");
+        let renamed = |name: &str| renames.iter().fold(name.to_owned(), |name, (usual, own)| name.replace(usual, own));
+        let file = altered(&path, |parts| {
+            let architecture = renamed(parts.metadata.required("general.architecture").unwrap());
+            parts.metadata = parts.metadata.iter().map(|(key, value)| (renamed(key), value.clone())).collect();
+            parts.metadata.insert("general.architecture", architecture);
+            parts.tensors.iter_mut().for_each(|part| part.name = renamed(&part.name));
+            for name in ["v.blk.0.attn_q.weight", "a.conv.weight", "mm.projection.weight", "mtp.fc.weight"] {
+                parts.tensors.push(Part { name: name.into(), dims: vec![8], ty: TensorType::I32, bytes: vec![1; 32] });
+            }
+        });
+        let [ollamas, usual] =
+            [&file, &*fixture(&path)].map(|path| logit_bits(&load(path, |_| ()).unwrap(), &common::ids(40)));
+        assert!(ollamas == usual, "{name}");
+    }
+}
+
+#[test]
+fn a_tensors_scale_multiplies_its_products() {
+    // Halving a half-precision weight is exact unless it is tiny, so the scale undoes it all but exactly.
+    let halve = |parts: &mut Parts| {
+        for (name, experts) in [("blk.0.attn_v", 1), ("blk.1.ffn_up_exps", 4), ("output", 1)] {
+            for bytes in parts.tensor(&format!("{name}.weight")).bytes.as_chunks_mut().0 {
+                *bytes = (half::f16::from_le_bytes(*bytes) * half::f16::from_f32(0.5)).to_le_bytes();
+            }
+            for suffix in ["scale", "input_scale"] {
+                let (name, bytes) = (format!("{name}.{suffix}"), 2.0_f32.to_le_bytes().repeat(experts));
+                parts.tensors.push(Part { name, dims: vec![experts], ty: TensorType::F32, bytes });
+            }
+        }
+    };
+    assert!(error_of("qwen3moe", &halve) < TOLERANCE);
+}

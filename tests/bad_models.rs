@@ -41,11 +41,11 @@ fn metadata_that_contradicts_the_tensors_is_named() {
 fn one_message_lists_all_that_is_missing() {
     let message = refusal(LLAMA, |parts| {
         parts.metadata.insert("general.architecture", "mamba");
-        for ty in [TensorType::IQ2_XXS, TensorType::TQ1_0] {
+        for ty in [TensorType::Q8_K, TensorType::I8] {
             parts.tensors.push(Part { name: format!("a {ty}"), dims: vec![256], ty, bytes: vec![0; ty.block_bytes()] });
         }
     });
-    assert!(["mamba", "IQ2_XXS", "TQ1_0"].iter().all(|name| message.contains(name)), "{message}");
+    assert!(["mamba", "Q8_K", "I8"].iter().all(|name| message.contains(name)), "{message}");
 }
 
 #[test]
@@ -58,8 +58,8 @@ fn keys_and_tensors_that_would_change_the_result_are_not_ignored() {
     assert!(["logit_scale", "causal", "longrope"].iter().all(|name| message.contains(name)), "{message}");
     assert!(load(&altered(LLAMA, |parts| parts.metadata.insert("llama.logit_scale", 1.0_f32)), |_| ()).is_ok());
 
-    let bias = Part { name: "blk.0.ffn_up.bias".into(), dims: vec![32], ty: TensorType::F32, bytes: vec![0; 128] };
-    assert!(refusal(LLAMA, |parts| parts.tensors.push(bias)).contains("blk.0.ffn_up.bias"));
+    let bias = Part { name: "blk.0.ffn_norm.bias".into(), dims: vec![32], ty: TensorType::F32, bytes: vec![0; 128] };
+    assert!(refusal(LLAMA, |parts| parts.tensors.push(bias)).contains("blk.0.ffn_norm.bias"));
 }
 
 #[test]
@@ -123,4 +123,28 @@ fn a_context_that_cannot_fit_is_refused_with_one_that_can() {
     let fitting =
         message.split("--context ").nth(1).and_then(|rest| rest.split(' ').next()?.parse().ok()).expect(&message);
     assert_eq!(within(fitting).unwrap().context(), fitting);
+}
+
+#[test]
+fn a_key_that_is_not_known_to_be_harmless_is_refused_by_name() {
+    let with = |key: &'static str, value: Value| move |parts: &mut common::Parts| parts.metadata.insert(key, value);
+    for (key, value) in [
+        ("prism.hadamard.block_size", Value::U32(1024)),
+        ("llama.swiglu_clamp_exp", vec![0.0_f32, 7.0].into()),
+        ("llama.attention.a_later_idea", true.into()),
+        ("llama.hidden_activation", "gelu".into()),
+    ] {
+        assert!(refusal(LLAMA, with(key, value.clone())).contains(key), "{key}");
+        let mut inspect = common::widelane();
+        let file = altered(LLAMA, with(key, value));
+        common::stdout(inspect.env("WIDELANE_IGNORE_KEYS", key).args(["dispatch-report", "--widest", "-m"]).arg(&file));
+    }
+    for (key, value) in [
+        ("llama.swiglu_clamp_exp", vec![0.0_f32, 0.0].into()),
+        ("llama.attention.a_later_idea", false.into()),
+        ("llama.vision.block_count", Value::U32(3)),
+        ("publisher.quantized_at", "today".into()),
+    ] {
+        assert!(load(&altered(LLAMA, with(key, value)), |_| ()).is_ok(), "{key}");
+    }
 }

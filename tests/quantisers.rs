@@ -43,7 +43,7 @@ fn distance(left: &[f32], right: &[f32]) -> f64 {
 fn dequantisers_equal_the_gguf_python_package() {
     let file = Gguf::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/quant/blocks.gguf")).unwrap();
     let types = (0..256).filter_map(TensorType::from_id).filter(|&ty| can_dequantize(ty) && ty != F32);
-    assert_eq!(types.clone().count(), 17);
+    assert_eq!(types.clone().count(), 27);
     for ty in types {
         let expected = file.tensor(&format!("{ty}.values")).unwrap().bytes();
         let mut values = vec![f32::NAN; expected.len() / 4];

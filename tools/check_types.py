@@ -15,8 +15,10 @@ from pathlib import Path
 
 import numpy as np
 from compare_logits import compare
+from make_quant_fixtures import dequantize
 
 TYPES = "Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K IQ3_S IQ3_XXS Q2_K BF16".split()
+TYPES += "IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0 Q2_0 Q1_0 NVFP4".split()
 LIMIT = 0.03
 gguf = importlib.import_module("gguf")
 
@@ -29,7 +31,7 @@ def write_f32_twin(source: Path, out: Path) -> set[str]:
         if not field.name.startswith("GGUF.") and field.name != "general.architecture":
             writer.add_key_value(field.name, field.contents(), *field.types[:2])
     for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, gguf.dequantize(tensor.data, tensor.tensor_type).astype(np.float32))
+        writer.add_tensor(tensor.name, dequantize(tensor.data, tensor.tensor_type).astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -38,7 +40,7 @@ def write_f32_twin(source: Path, out: Path) -> set[str]:
 
 
 def write_flat_importance(model: Path, out: Path) -> None:
-    """llama.cpp makes IQ3_XXS only with an importance matrix; this one weighs all columns alike."""
+    """llama.cpp makes the smallest types only with an importance matrix; this one weighs all columns alike."""
     matrices = [tensor for tensor in gguf.GGUFReader(model).tensors if len(tensor.shape) == 2]
     with out.open("wb") as file:
         file.write(np.int32(len(matrices)).tobytes())

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 from compare_logits import compare
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -355,6 +356,10 @@ def save(model: Any, folder: Path, **options: Any) -> None:
     model.save_pretrained(folder, **options)
     path = folder / "config.json"
     config = json.loads(path.read_text())
+    if config["model_type"] == "qwen3_vl_moe":
+        tensors = load_file(folder / "model.safetensors")
+        experts = {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name}
+        save_file(tensors | experts, folder / "model.safetensors")
     if config["model_type"] == "granitemoehybrid":
         config["layer_types"] = ["mamba" if "linear" in kind else "attention" for kind in config["layer_types"]]
     if config["model_type"] == "nemotron_h" and "moe" not in config["layers_block_type"]:

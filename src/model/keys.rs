@@ -121,10 +121,10 @@ impl<'a> Keys<'a> {
         self.of_model().size("embedding_length")
     }
 
-    /// A name that does not end as a bias or a scale does is that of a weight, but for three that have no suffix.
+    /// A name that does not end as a bias or a scale does is that of a weight, but for two that have no suffix.
     fn tensor_name(self, name: &str) -> String {
-        let is_whole =
-            name.ends_with(".bias") || name.ends_with(".scale") || ["ssm_a", "ssm_d", "ssm_dt"].contains(&name);
+        let is_whole = [".bias", ".scale", ".input_scale"].iter().any(|end| name.ends_with(end))
+            || ["ssm_a", "ssm_d"].contains(&name);
         let suffix = if is_whole { "" } else { ".weight" };
         self.layer.map_or_else(|| format!("{name}{suffix}"), |layer| format!("blk.{layer}.{name}{suffix}"))
     }

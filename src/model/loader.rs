@@ -11,6 +11,8 @@ use crate::quant::dequantize;
 use crate::{Error, Result};
 
 const ROPE_DIVISORS: &str = "rope_freqs";
+/// These belong to the choice and the weighing of experts, and not to the matrices that they are named after.
+const SCALES_OF_ROUTERS: [&str; 2] = ["ffn_gate_inp.scale", "ffn_down_exps.scale"];
 /// LongRoPE's, for a context within the original one and for a longer one.
 const SHORT_AND_LONG_DIVISORS: [&str; 2] = ["rope_factors_short", "rope_factors_long"];
 
@@ -138,7 +140,13 @@ impl<'a> Loader<'a> {
 
     pub fn matrix_part(&mut self, name: &str, dims: &[usize], rows: RowRange) -> Result<Matrix> {
         let tensor = self.tensor(name, dims)?;
-        self.matrix_of(tensor.clone(), rows)
+        let (mut matrix, scale) = (self.matrix_of(tensor.clone(), rows)?, format!("{name}.scale"));
+        // NVFP4's blocks are scaled once more, by tensor or by expert. A device might round activations by the second.
+        self.skip(&format!("{name}.input_scale"));
+        if self.keys.has_tensor(&scale) && !SCALES_OF_ROUTERS.contains(&scale.as_str()) {
+            matrix.set_scales(self.values(&scale, &[matrix.experts()])?);
+        }
+        Ok(matrix)
     }
 
     /// A matrix of a tensor that has been made from one of the file's.

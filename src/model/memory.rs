@@ -30,6 +30,8 @@ impl MemoryNeed {
     /// Works it out from the file's header. Fails for a file that could not be loaded.
     pub fn of(file: &Gguf, options: &LoadOptions) -> Result<Self> {
         options.check()?;
+        let translated = super::ollama::translated(file);
+        let file = translated.as_ref().unwrap_or(file);
         let network = Network::open(file, options.context, &mut Dispatch::new(Some(Isa::Scalar), false, None)?)?;
         Ok(need(&network, &Placement::default(), options, options.context.unwrap_or(network.trained_context)))
     }

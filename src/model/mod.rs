@@ -11,6 +11,7 @@ mod lending;
 mod loader;
 mod memory;
 mod network;
+mod ollama;
 mod options;
 mod packing;
 mod pass;
@@ -74,6 +75,7 @@ impl Model {
         crate::heap::fit_address_limit();
         let mut dispatch = Dispatch::new(options.isa, options.time_kernels, crate::os::cache_dir())?;
         let file = Gguf::open(path.as_ref())?;
+        let file = ollama::translated(&file).unwrap_or(file);
         let mut network = Network::open(&file, options.context, &mut dispatch)?;
         let (floats, loops) = dispatch.floats();
         let threads = options.threads.map_or_else(Threads::detect, Threads::exactly);

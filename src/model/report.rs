@@ -5,7 +5,7 @@ use serde::Serialize;
 pub use super::MemoryNeed;
 use super::{LoadOptions, Logits, Model, Runner, Step};
 use crate::Result;
-use crate::cpu::{Choice, Dispatch, Isa, MATRIX_TYPES, Matrix, Operation, Signature, type_note};
+use crate::cpu::{Choice, Dispatch, Isa, MATRIX_TYPES, Matrix, Operation, Signature};
 pub use crate::cpu::{Host, Limits, Phase, Profile, ProfileRow, Threads, Timing};
 use crate::gguf::TensorType;
 use crate::offload::{Device, Place, Survey, abi};
@@ -165,7 +165,6 @@ impl DispatchReport {
             note("the prompt was read token by token");
             self.fault("the prompt was read token by token, by matvec; raise --batch".to_owned());
         }
-        note(type_note(ty));
         row
     }
 
@@ -189,6 +188,9 @@ impl DispatchReport {
             };
             add_note(&mut row.reason, &format!("slow: {which}read from the file at each use, for lack of memory"));
             self.fault("some weights are repacked from the file at each use, for lack of memory".to_owned());
+        }
+        if matrix.is_widened() {
+            add_note(&mut row.reason, "widened to 4 bits in memory, as the device reads it");
         }
         add_note(&mut row.reason, why_here);
         self.tensors.push(KernelRow {

@@ -27,6 +27,6 @@ pub use threads::Threads;
 pub use weights::matrix::{Matrix, RowRange};
 pub use weights::store::Packed;
 pub use widelane_kernels::attention::LONGEST_LATENT;
-pub use widelane_kernels::formats::{MATRIX_TYPES, type_note};
+pub use widelane_kernels::formats::MATRIX_TYPES;
 pub use widelane_kernels::layout::{BLOCK, HeadLayout, KV_BLOCK, KvType};
 pub use widelane_kernels::{Activation, Isa, Pairing, Phase, Signature, exp, sigmoid, softplus};

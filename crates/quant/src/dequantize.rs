@@ -5,6 +5,7 @@
 
 use half::slice::HalfFloatSliceExt;
 
+pub use super::low_bits::{iq1_m, iq1_s, iq2_s, iq2_xs, iq2_xxs, q1_0, q2_0, tq1_0, tq2_0};
 use super::{dequantizer, f16_at, iq3_integers, u32_at};
 use crate::TensorType;
 
@@ -41,13 +42,13 @@ pub fn each_block<const BYTES: usize, const LEN: usize>(
     }
 }
 
-fn fill(out: &mut [f32], value: impl Fn(usize) -> f32) {
+pub(super) fn fill(out: &mut [f32], value: impl Fn(usize) -> f32) {
     out.iter_mut().enumerate().for_each(|(index, slot)| *slot = value(index));
 }
 
 /// Item `index` of a run of `BITS`-wide items. Each group of `STRIDE` bytes holds `STRIDE` items in its lowest bits,
 /// the next `STRIDE` above them, and so on.
-fn field<const BITS: usize, const STRIDE: usize>(bytes: &[u8], index: usize) -> u8 {
+pub(super) fn field<const BITS: usize, const STRIDE: usize>(bytes: &[u8], index: usize) -> u8 {
     let per_byte = 8 / BITS;
     let byte = bytes[index / (STRIDE * per_byte) * STRIDE + index % STRIDE];
     (byte >> (index / STRIDE % per_byte * BITS)) & ((1 << BITS) - 1)
@@ -189,6 +190,17 @@ pub fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
         exponent => (exponent - 1) << 23,
     };
     look_up(&MXFP4_VALUES, f32::from_bits(bits), &block[1..], out);
+}
+
+/// A scale for each 16 values 4, codes 32. A scale is an unsigned E4M3, whose NaN reads as zero.
+pub fn nvfp4(block: &[u8; 36], out: &mut [f32; 64]) {
+    for (part, out) in out.chunks_exact_mut(16).enumerate() {
+        let (exponent, mantissa) = (block[part] >> 3 & 15, block[part] & 7);
+        let steps = if exponent == 0 { u32::from(mantissa) } else { u32::from(8 + mantissa) << (exponent - 1) };
+        // A step is 2^-9, and the table's values are doubled.
+        let scale = if block[part] == 0x7f { 0.0 } else { steps as f32 / 1024.0 };
+        fill(out, |at| scale * f32::from(MXFP4_VALUES[usize::from(field::<4, 8>(&block[4 + 8 * part..], at))]));
+    }
 }
 
 pub fn iq3_s(block: &[u8; 110], out: &mut [f32; 256]) {

@@ -2,7 +2,8 @@
 
 use std::array;
 
-use super::iq3_grids::{IQ3_S_GRID, IQ3_XXS_GRID};
+use super::code_books::{IQ3_S_BOOK, IQ3_S_LEVELS, IQ3_XXS_BOOK, IQ3_XXS_LEVELS};
+use super::low_bits::with_parity;
 use super::{f16_at, u32_at};
 use crate::TensorType;
 
@@ -33,36 +34,32 @@ pub fn iq3_integers(ty: TensorType, block: &[u8]) -> Iq3Block {
 fn iq3_s(block: &[u8]) -> Iq3Block {
     let entry = |group: usize| {
         let ninth_bit = usize::from(block[66 + group / 8] >> (group % 8) & 1);
-        IQ3_S_GRID[usize::from(block[2 + group]) | ninth_bit << 8]
+        IQ3_S_BOOK[usize::from(block[2 + group]) | ninth_bit << 8]
     };
     Iq3Block {
         d: f16_at(block, 0),
         scales: array::from_fn(|sub| 1 + 2 * (block[106 + sub / 2] >> (sub % 2 * 4) & 15)),
-        values: signed_values(entry, |octet| block[74 + octet]),
+        values: signed_values(IQ3_S_LEVELS, entry, |octet| block[74 + octet]),
     }
 }
 
 /// d 2, codes 64, then a word for each 32 values: four times 7 signs, and the scale in the top 4 bits.
 fn iq3_xxs(block: &[u8]) -> Iq3Block {
     let word = |sub: usize| u32_at(block, 66 + 4 * sub);
-    // The eighth sign makes the number of negative values even.
-    let signs = |octet: usize| {
-        let seven = (word(octet / 4) >> (octet % 4 * 7)) as u8 & 127;
-        seven | (seven.count_ones() as u8 & 1) << 7
-    };
+    let signs = |octet: usize| with_parity(word(octet / 4) >> (octet % 4 * 7));
     Iq3Block {
         d: f16_at(block, 0) * 0.25,
         scales: array::from_fn(|sub| 1 + 2 * (word(sub) >> 28) as u8),
-        values: signed_values(|group| IQ3_XXS_GRID[usize::from(block[2 + group])], signs),
+        values: signed_values(IQ3_XXS_LEVELS, |group| IQ3_XXS_BOOK[usize::from(block[2 + group])], signs),
     }
 }
 
 /// `entry` gives the magnitudes of each 4 values, and `signs` the sign bits of each 8.
-fn signed_values(entry: impl Fn(usize) -> u32, signs: impl Fn(usize) -> u8) -> [i8; 256] {
+fn signed_values(levels: [i8; 8], entry: impl Fn(usize) -> u16, signs: impl Fn(usize) -> u8) -> [i8; 256] {
     let mut values = [0; 256];
     for (group, values) in values.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-        let (magnitudes, signs) = (entry(group).to_le_bytes(), signs(group / 2) >> (group % 2 * 4));
-        *values = array::from_fn(|i| if signs >> i & 1 == 0 { magnitudes[i] as i8 } else { -(magnitudes[i] as i8) });
+        let (entry, signs) = (usize::from(entry(group)), signs(group / 2) >> (group % 2 * 4));
+        *values = array::from_fn(|i| levels[entry >> (4 * i) & 15] * if signs >> i & 1 == 0 { 1 } else { -1 });
     }
     values
 }

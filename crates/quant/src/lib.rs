@@ -1,11 +1,12 @@
 //! The block formats of weights: their sizes, dequantisers and quantisers.
 
+#[rustfmt::skip]
+pub mod code_books;
 mod dequantize;
 mod fit;
 mod iq3;
-#[rustfmt::skip]
-mod iq3_grids;
 mod lanes;
+mod low_bits;
 mod quantize;
 mod tensor_type;
 

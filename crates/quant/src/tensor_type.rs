@@ -85,27 +85,27 @@ tensor_types! {
     Q5_K = 13, 256, 176, each q5_k;
     Q6_K = 14, 256, 210, each q6_k;
     Q8_K = 15, 256, 292;
-    IQ2_XXS = 16, 256, 66;
-    IQ2_XS = 17, 256, 74;
+    IQ2_XXS = 16, 256, 66, each iq2_xxs;
+    IQ2_XS = 17, 256, 74, each iq2_xs;
     IQ3_XXS = 18, 256, 98, each iq3_xxs;
-    IQ1_S = 19, 256, 50;
+    IQ1_S = 19, 256, 50, each iq1_s;
     IQ4_NL = 20, 32, 18, each iq4_nl;
     IQ3_S = 21, 256, 110, each iq3_s;
-    IQ2_S = 22, 256, 82;
+    IQ2_S = 22, 256, 82, each iq2_s;
     IQ4_XS = 23, 256, 136, each iq4_xs;
     I8 = 24, 1, 1;
     I16 = 25, 1, 2;
     I32 = 26, 1, 4;
     I64 = 27, 1, 8;
     F64 = 28, 1, 8;
-    IQ1_M = 29, 256, 56;
+    IQ1_M = 29, 256, 56, each iq1_m;
     BF16 = 30, 1, 2, each bf16;
-    TQ1_0 = 34, 256, 54;
-    TQ2_0 = 35, 256, 66;
+    TQ1_0 = 34, 256, 54, each tq1_0;
+    TQ2_0 = 35, 256, 66, each tq2_0;
     MXFP4 = 39, 32, 17, each mxfp4;
-    NVFP4 = 40, 64, 36;
-    Q1_0 = 41, 128, 18;
-    Q2_0 = 42, 64, 18;
+    NVFP4 = 40, 64, 36, each nvfp4;
+    Q1_0 = 41, 128, 18, each q1_0;
+    Q2_0 = 42, 64, 18, each q2_0;
 }
 
 impl TensorType {

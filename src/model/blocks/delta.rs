@@ -51,14 +51,12 @@ impl DeltaSpec {
         };
         let channels_and_gates = pair("ssm_in", [("attn_qkv", channels), ("attn_gate", inner)])?;
         let alpha_and_beta = pair("ssm_ba", [("ssm_alpha", value_heads), ("ssm_beta", value_heads)])?;
-        // Ollama's files leave the suffix off.
-        let bias_name = if loader.keys.has_tensor("ssm_dt.bias") { "ssm_dt.bias" } else { "ssm_dt" };
         let mixer = Delta {
             spec: self,
             channels_and_gates,
             alpha_and_beta,
             decay_rates: loader.values("ssm_a", &[value_heads])?,
-            decay_biases: loader.values(bias_name, &[value_heads])?,
+            decay_biases: loader.values("ssm_dt.bias", &[value_heads])?,
             norm: loader.norm("ssm_norm", size)?,
         };
         let plain = loader.convolution("ssm_conv1d", taps, channels, size)?;

@@ -51,7 +51,7 @@ impl LatentSpec {
         }
         Ok(Self {
             heads: keys.size("attention.head_count")?,
-            query_rank: keys.has_tensor("attn_q_a").then(|| keys.size("attention.q_lora_rank")).transpose()?,
+            query_rank: keys.optional_size("attention.q_lora_rank")?.filter(|_| !keys.of_layer(0).has_tensor("attn_q")),
             latent,
             still,
             value_size,

@@ -39,8 +39,7 @@ fn describe(keys: Keys<'_>) -> Result<Description> {
         };
         Ok(vec![SublayerSpec::new("attn_norm", mixer), SublayerSpec::new("ffn_norm", feed_forward)])
     })?;
-    // Files from some converters have the usual name.
-    Ok(if keys.has_tensor(FINAL_NORM) { Description { final_norm: FINAL_NORM, ..stack } } else { stack })
+    Ok(Description { final_norm: FINAL_NORM, ..stack })
 }
 
 #[derive(Deserialize)]

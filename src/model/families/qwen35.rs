@@ -33,7 +33,8 @@ fn describe(keys: Keys<'_>) -> Result<Description> {
     common::stack(keys, |keys| {
         let attends = keys.is_every(keys.optional_size("full_attention_interval")?.unwrap_or(4));
         let mixer = if keys.for_layer("attention.recurrent_layers")?.unwrap_or(!attends) {
-            BodySpec::Delta(DeltaSpec { adjacent: keys.architecture == "qwen3next", ..DeltaSpec::read(keys)? })
+            let adjacent = !keys.optional("ssm.v_head_reordered")?.unwrap_or(keys.architecture != "qwen3next");
+            BodySpec::Delta(DeltaSpec { adjacent, ..DeltaSpec::read(keys)? })
         } else {
             let plain = common::attention(keys, Pairing::Halves)?;
             BodySpec::Attention(AttentionSpec { normalises_queries_and_keys: true, gates_output: true, ..plain })

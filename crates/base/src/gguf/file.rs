@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::mapping::Mapping;
 use super::split::{self, ShardName};
-use super::{Metadata, Tensor, header};
+use super::{Metadata, Tensor, TensorInfo, header};
 use crate::{Error, Result};
 
 /// A mapped GGUF model. The file must not be shortened or rewritten in place while it is open.
@@ -88,6 +88,17 @@ impl Gguf {
             )),
             _ => Ok(model),
         }
+    }
+
+    /// The same file under other keys and names. A tensor that `rename` gives no name is left out.
+    #[doc(hidden)]
+    pub fn translated(&self, metadata: Metadata, rename: impl Fn(&str) -> Option<String>) -> Self {
+        let renamed = |tensor: &Tensor| {
+            Some(Tensor { info: TensorInfo { name: rename(tensor.name())?, ..tensor.info.clone() }, ..tensor.clone() })
+        };
+        let tensors: Vec<Tensor> = self.tensors.iter().filter_map(renamed).collect();
+        let positions = tensors.iter().map(|tensor| tensor.name().to_owned()).zip(0..).collect();
+        Self { path: self.path.clone(), file_bytes: self.file_bytes, metadata, tensors, positions }
     }
 
     /// The keys and values.

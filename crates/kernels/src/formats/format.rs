@@ -3,8 +3,8 @@
 //! A weight is `factor * scale * (code - OFFSET) - min_factor * min`. Whatever the length of the file's blocks, `block`
 //! here counts [`BLOCK`] values within a [`GROUP`], `quad` counts 4 values within a block, and `half` counts 16.
 
-use super::Recorded;
 use super::rows::Rows;
+use super::{Expanded, Recorded};
 use crate::layout::{BLOCK, GROUP, PANEL_ROWS};
 use crate::loops::lanes::Lanes;
 
@@ -30,9 +30,15 @@ pub trait Format: Recorded {
     /// What a loop over a group's blocks must know at compile time.
     const BLOCKS: Blocks = Blocks::Alike;
 
+    /// Whether a packed group goes through [`expand`](Self::expand) first, so that the other methods read its result.
+    const EXPANDS: bool = false;
+
     const SCALES_IN_BLOCK: usize = if Self::HALVES { 2 } else { 1 };
     const MINS_IN_BLOCK: usize = if Self::HAS_MINS { Self::SCALES_IN_BLOCK } else { 0 };
-    const GROUP_BYTES: usize = PANEL_ROWS * Self::RECORD.stored.bytes_for(GROUP);
+    const GROUP_BYTES: usize = PANEL_ROWS * Self::RECORD.ty.bytes_for(GROUP);
+
+    #[inline(always)]
+    unsafe fn expand<L: Lanes>(_packed: Rows<L>, _out: Expanded<L>) {}
 
     /// Four codes, or four indices into `TABLE`, in each lane.
     unsafe fn fields<L: Lanes>(rows: Rows<L>, block: usize, quad: usize) -> L::Int;
@@ -79,7 +85,7 @@ pub trait Format: Recorded {
     /// The offset of the stored block that holds `block`.
     #[inline(always)]
     fn start_of(block: usize) -> usize {
-        block / const { Self::RECORD.stored.block_len() / BLOCK } * const { Self::RECORD.stored.block_bytes() }
+        block / const { Self::RECORD.ty.block_len() / BLOCK } * const { Self::RECORD.ty.block_bytes() }
     }
 }
 

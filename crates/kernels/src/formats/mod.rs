@@ -1,6 +1,6 @@
 //! The tensor types that have matrix kernels.
 //!
-//! Each is one `record!`, which says how the type is packed and unpacked and what the report says of it. The record
+//! Each is one `record!`, which says how the type is packed and unpacked. The record
 //! takes the block's size and the reference dequantiser from the type's row in `widelane-quant`, which plugins use
 //! without the kernels. To add a type, write its record and name it in `with_matrix_types!`. Every list of types, the
 //! packer and each instruction set's rows follow from that.
@@ -14,13 +14,17 @@ macro_rules! with_matrix_types {
         $then! {
             $($arguments)*
             [F32 F16 BF16]
-            [Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K IQ3_S IQ3_XXS Q2_K]
+            [
+                Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K IQ3_S IQ3_XXS Q2_K
+                NVFP4 IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0 Q2_0 Q1_0
+            ]
         }
     };
 }
 
 /// Declares a type: the fields of its [`MatrixType`] and then, if it is quantised, the constants and the methods of
-/// its [`Format`]. Every argument of a method but the first is a `usize`.
+/// its [`Format`]. Every argument of a method but the first is a `usize`. A type that must be expanded before it is read
+/// ends with the function that does so.
 macro_rules! record {
     ($(#[$doc:meta])* $name:ident { $($field:ident: $value:expr),* $(,)? }) => {
         $(#[$doc])*
@@ -37,6 +41,7 @@ macro_rules! record {
         $(#[$doc:meta])* $name:ident $fields:tt
         $(const $constant:ident: $ty:ty = $value:expr;)*
         $(fn $method:ident($rows:ident $(, $argument:ident)*) -> $out:ident $body:block)*
+        $(expand($stored:ident, $expanded:ident) $expansion:block)?
     ) => {
         record!($(#[$doc])* $name $fields);
 
@@ -46,12 +51,20 @@ macro_rules! record {
                 #[inline(always)]
                 unsafe fn $method<L: Lanes>($rows: Rows<L> $(, $argument: usize)*) -> L::$out $body
             )*
+            $(
+                const EXPANDS: bool = true;
+
+                #[inline(always)]
+                unsafe fn expand<L: Lanes>($stored: Rows<L>, $expanded: $crate::formats::Expanded<L>) $expansion
+            )?
         }
 
         const _: () = $crate::formats::check_fit::<$name>();
     };
 }
 
+mod code_books;
+mod expanded;
 mod floats;
 mod format;
 mod k_quants;
@@ -60,19 +73,23 @@ mod pack;
 mod rows;
 mod splice;
 mod tables;
+mod ternary;
 
 use std::ops::Range;
 
 use widelane_quant::{Dequantizer, TensorType, dequantizer};
 
+pub use self::code_books::*;
+pub use self::expanded::{Expanded, Room};
 pub use self::floats::*;
 pub use self::format::{Blocks, Format};
 pub use self::k_quants::*;
 pub use self::linear::*;
-pub use self::pack::pack_panel;
 use self::pack::{Recode, Widen};
+pub use self::pack::{pack_panel, pack_widened_panel};
 pub use self::rows::Rows;
 pub use self::tables::*;
+pub use self::ternary::*;
 use crate::layout::{BLOCK, GROUP, PANEL_ROWS};
 
 /// What is known of a type at run time.
@@ -83,10 +100,7 @@ pub struct MatrixType {
     pub dequantize: Dequantizer,
     /// The floats in one of the file's blocks. Random trials keep them finite, and any other bits are valid.
     pub floats: &'static [FloatField],
-    /// What the dispatch report says of the type; usually nothing.
-    pub note: &'static str,
-    /// The type whose blocks a panel holds. It has the block length of `ty`, and differs only with `widen`.
-    stored: TensorType,
+    /// For a type that devices read as blocks of [`WIDENED`], how one block becomes such.
     widen: Option<Widen>,
     /// The bytes of a stored block that are interleaved as words.
     words: Range<usize>,
@@ -112,8 +126,6 @@ impl MatrixType {
             ty,
             dequantize: dequantizer(ty).expect("a type needs a dequantiser before it can have kernels"),
             floats: &[FloatField::F16(0)],
-            note: "",
-            stored: ty,
             widen: None,
             words: 2..ty.block_bytes(),
             other_field_bytes: 2,
@@ -132,8 +144,7 @@ const fn check_fit<F: Format>() {
     let length = F::RECORD.ty.block_len();
     assert!(length.is_multiple_of(BLOCK), "a row must end where a block of activations does");
     assert!(GROUP.is_multiple_of(length), "a group must be made of whole blocks of the file");
-    assert!(length == F::RECORD.stored.block_len(), "widening must turn one block into one block");
-    let needs_whole_groups = F::TWO_LEVELS || !matches!(F::BLOCKS, Blocks::Alike);
+    let needs_whole_groups = F::TWO_LEVELS || F::EXPANDS || !matches!(F::BLOCKS, Blocks::Alike);
     assert!(!needs_whole_groups || !has_short_groups(F::RECORD.ty), "this unpacker takes a block to be a group");
 }
 
@@ -169,13 +180,16 @@ macro_rules! lists {
 
 with_matrix_types!(lists!());
 
-/// What the dispatch report says of `ty`; empty if there is nothing to say.
-pub fn type_note(ty: TensorType) -> &'static str {
-    matrix_type(ty).map_or("", |record| record.note)
+/// The form in which plugins are given the panels of IQ3, with nibbles that count up through the type's own values.
+pub const WIDENED: TensorType = TensorType::IQ4_XS;
+
+/// Whether the panels that a device reads differ from those that the host would pack for itself.
+pub fn is_widened_for_devices(ty: TensorType) -> bool {
+    matrix_type(ty).is_some_and(|record| record.widen.is_some())
 }
 
 /// The size of a panel whose rows have `depth` values.
 #[inline]
 pub fn panel_bytes(ty: TensorType, depth: usize) -> usize {
-    PANEL_ROWS * matrix_type(ty).map_or(ty, |record| record.stored).bytes_for(depth)
+    PANEL_ROWS * ty.bytes_for(depth)
 }

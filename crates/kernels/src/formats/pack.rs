@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use widelane_quant::TensorType;
 
-use super::{Recorded, is_float, panel_bytes};
+use super::{Recorded, WIDENED, is_float, matrix_type, panel_bytes};
 use crate::layout::{CACHE_LINE, PANEL_ROWS};
 use crate::prefetch;
 
-/// Rewrites one of the file's blocks as a block of the stored type, which starts as zeros.
+/// Rewrites one of the file's blocks as a block of [`WIDENED`], which starts as zeros.
 pub type Widen = fn(&[u8], &mut [u8]);
 /// Rearranges the codes among the words of one block, for all rows, once they are interleaved. The files' own forms
 /// put several blocks' codes in one byte, and take up to six instructions for a register of them.
@@ -17,8 +17,6 @@ pub type Recode = fn(&mut [Plane]);
 pub type Plane = [u32; PANEL_ROWS];
 
 pub const EACH_BYTE: u32 = 0x0101_0101;
-/// Room for a widened block.
-const MOST_WIDENED_BYTES: usize = 256;
 /// Four words.
 const QUAD_BYTES: usize = 16;
 /// Floats are moved this many at a time, so that each row's cache line is used whole.
@@ -42,14 +40,24 @@ pub fn pack_panel(ty: TensorType, depth: usize, rows: &[u8], panel: &mut [u8]) {
     with_matrix_types!(by_type!())
 }
 
+/// As [`pack_panel`], in the form that devices read. `ty` must be [widened](super::is_widened_for_devices) for them.
+pub fn pack_widened_panel(ty: TensorType, depth: usize, rows: &[u8], panel: &mut [u8]) {
+    let widen = matrix_type(ty).and_then(|record| record.widen).expect("a type that is widened");
+    let mut widened = vec![0; rows.len() / ty.block_bytes() * WIDENED.block_bytes()];
+    for (block, out) in rows.chunks_exact(ty.block_bytes()).zip(widened.chunks_exact_mut(WIDENED.block_bytes())) {
+        widen(block, out);
+    }
+    pack_panel(WIDENED, depth, &widened, panel);
+}
+
 /// Compiled for each type, so that the copies have constant sizes and offsets.
 fn interleave<T: Recorded>(stride: usize, rows: &[u8], panel: &mut [u8]) {
-    let (block_bytes, stored_bytes) = const { (T::RECORD.ty.block_bytes(), T::RECORD.stored.block_bytes()) };
+    let block_bytes = const { T::RECORD.ty.block_bytes() };
     let blocks_in_step = if const { is_float(T::RECORD.ty) } { FLOATS_IN_STEP } else { 1 };
     let step_bytes = blocks_in_step * block_bytes;
     // The hardware does not follow 32 short streams, so the next panel's rows are asked for in file order.
     let mut ahead = rows.as_ptr().wrapping_add(rows.len());
-    for (step, out) in panel.chunks_exact_mut(blocks_in_step * PANEL_ROWS * stored_bytes).enumerate() {
+    for (step, out) in panel.chunks_exact_mut(blocks_in_step * PANEL_ROWS * block_bytes).enumerate() {
         let mut fetch_for = |rows: usize| {
             for line in 0..(rows * step_bytes).div_ceil(CACHE_LINE) {
                 prefetch(ahead.wrapping_add(line * CACHE_LINE));
@@ -57,7 +65,7 @@ fn interleave<T: Recorded>(stride: usize, rows: &[u8], panel: &mut [u8]) {
             ahead = ahead.wrapping_add(rows * step_bytes);
         };
         let mut done = 0;
-        if const { T::RECORD.widen.is_none() && T::RECORD.words.end - T::RECORD.words.start >= QUAD_BYTES } {
+        if const { T::RECORD.words.end - T::RECORD.words.start >= QUAD_BYTES } {
             for four in rows.chunks_exact(4 * stride).take(PANEL_ROWS / 4) {
                 fetch_for(4);
                 let blocks = std::array::from_fn(|row| &four[row * stride + step * block_bytes..][..block_bytes]);
@@ -68,12 +76,7 @@ fn interleave<T: Recorded>(stride: usize, rows: &[u8], panel: &mut [u8]) {
         for (row, bytes) in (done..PANEL_ROWS).zip(rows[done * stride..].chunks_exact(stride)) {
             fetch_for(1);
             let blocks = bytes[step * step_bytes..][..step_bytes].chunks_exact(block_bytes);
-            for (block, out) in blocks.zip(out.chunks_exact_mut(PANEL_ROWS * stored_bytes)) {
-                let widened = &mut [0; MOST_WIDENED_BYTES][..stored_bytes];
-                let block = T::RECORD.widen.map_or(block, |widen| {
-                    widen(block, widened);
-                    widened
-                });
+            for (block, out) in blocks.zip(out.chunks_exact_mut(PANEL_ROWS * block_bytes)) {
                 scatter_others::<T>(block, row, out);
                 scatter(block, T::RECORD.words, 4, row, out);
             }
@@ -99,7 +102,7 @@ fn scatter(block: &[u8], fields: Range<usize>, size: usize, row: usize, out: &mu
 fn scatter_others<T: Recorded>(block: &[u8], row: usize, out: &mut [u8]) {
     let (words, size) = (T::RECORD.words, T::RECORD.other_field_bytes);
     scatter(block, 0..words.start, size, row, out);
-    scatter(block, words.end..const { T::RECORD.stored.block_bytes() }, size, row, out);
+    scatter(block, words.end..const { T::RECORD.ty.block_bytes() }, size, row, out);
 }
 
 /// Scatters the whole `blocks` of four rows, from `row` on. Their words move four at a time, which matters where experts
@@ -154,5 +157,14 @@ pub fn rewrite<const PLANES: usize, const WORDS: usize>(
                 plane[row] = word;
             }
         }
+    }
+}
+
+/// Moves the bits of each row's word in `plane`: bit `from` goes to bit `to(from)`.
+#[inline(always)]
+pub fn move_bits(plane: &mut Plane, to: impl Fn(usize) -> usize) {
+    let old = std::mem::take(plane);
+    for from in 0..32 {
+        plane.iter_mut().zip(&old).for_each(|(word, old)| *word |= (old >> from & 1) << to(from));
     }
 }

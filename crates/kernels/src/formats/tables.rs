@@ -1,10 +1,10 @@
-//! The types whose nibbles index a table of 16 integers, and the IQ3 types, which packing rewrites in that form.
+//! The types whose nibbles index a table of 16 integers.
 
-use widelane_quant::{IQ4_VALUES, MXFP4_VALUES, TensorType, iq3_integers};
+use widelane_quant::{IQ4_VALUES, MXFP4_VALUES};
 
 use super::format::offset_table;
+use super::pack::Plane;
 use super::{FloatField, Rows};
-use crate::layout::BLOCK;
 use crate::loops::lanes::Lanes;
 
 record! {
@@ -43,56 +43,24 @@ record! {
     }
 }
 
-/// The 16 integers that each IQ3 code book is made of, with their signs.
-const IQ3_S_VALUES: [i8; 16] = [-15, -13, -11, -9, -7, -5, -3, -1, 1, 3, 5, 7, 9, 11, 13, 15];
-const IQ3_XXS_VALUES: [i8; 16] = [-62, -52, -44, -36, -28, -20, -12, -4, 4, 12, 20, 28, 36, 44, 52, 62];
-const WIDENED: &str = "widened to 4.25 bits, so as slow and as large as IQ4_XS";
-
 record! {
-    IQ3_S {
-        stored: TensorType::IQ4_XS,
-        words: IQ4_XS::RECORD.words,
-        widen: Some(|block, out| widen_iq3(TensorType::IQ3_S, &IQ3_S_VALUES, block, out)),
-        note: WIDENED,
-    }
+    NVFP4 { words: 0..36, floats: &[], recode: Some(clear_nan_scales) }
     const OFFSET: i32 = 16;
-    const LARGEST: i32 = 15;
-    const TABLE: Option<[u8; 16]> = offset_table(IQ3_S_VALUES, Self::OFFSET);
-    const TWO_LEVELS: bool = true;
-    fn fields(rows, block, quad) -> Int { IQ4_XS::fields(rows, block, quad) }
-    fn scale(rows, block, half) -> Int { IQ4_XS::scale(rows, block, half) }
+    const LARGEST: i32 = 12;
+    const TABLE: Option<[u8; 16]> = offset_table(MXFP4_VALUES, Self::OFFSET);
+    const HALVES: bool = true;
+    fn fields(rows, block, quad) -> Int {
+        rows.fields(Self::start_of(block) + 4 + block % 2 * 16 + quad / 4 * 8 + quad % 2 * 4, quad % 4 / 2 * 4, 15, 0)
+    }
+    fn float_scale(rows, block, half) -> Float {
+        // The table's values are doubled, so these are half of what an E4M3 stands for.
+        let (lanes, bits) = (rows.lanes, rows.field(Self::start_of(block) + block % 2 * 2 + half, 0, 127, 0));
+        let normal = lanes.with_bits(lanes.add_int(lanes.shift_left(bits, 20), lanes.int((127 - 8) << 23)));
+        let steps = lanes.convert(bits);
+        lanes.if_less(steps, lanes.float(8.0), lanes.mul(steps, lanes.float(1.0 / 1024.0)), normal)
+    }
 }
 
-record! {
-    IQ3_XXS {
-        stored: TensorType::IQ4_XS,
-        words: IQ4_XS::RECORD.words,
-        widen: Some(|block, out| widen_iq3(TensorType::IQ3_XXS, &IQ3_XXS_VALUES, block, out)),
-        note: WIDENED,
-    }
-    const OFFSET: i32 = 128;
-    const LARGEST: i32 = 62;
-    const TABLE: Option<[u8; 16]> = offset_table(IQ3_XXS_VALUES, Self::OFFSET);
-    const TWO_LEVELS: bool = true;
-    fn fields(rows, block, quad) -> Int { IQ4_XS::fields(rows, block, quad) }
-    fn scale(rows, block, half) -> Int { IQ4_XS::scale(rows, block, half) }
-    fn factor(rows, _block) -> Float { rows.lanes.mul(rows.f16(0), rows.lanes.float(0.25)) }
-}
-
-/// Writes an IQ4_XS block whose nibbles index `table`, with the file's own f16 factor. Code books do not suit SIMD
-/// lanes, and nothing is lost.
-#[inline(always)]
-fn widen_iq3(ty: TensorType, table: &[i8; 16], block: &[u8], out: &mut [u8]) {
-    let nibble = |value: i8| table.iter().filter(|&&entry| entry < value).count() as u8;
-    let integers = iq3_integers(ty, block);
-    let out: &mut [u8; TensorType::IQ4_XS.block_bytes()] = out.try_into().expect("the record stores IQ4_XS");
-    out[..2].copy_from_slice(&block[..2]);
-    for (index, (values, scale)) in integers.values.chunks_exact(BLOCK).zip(integers.scales).enumerate() {
-        let biased = scale + 32;
-        out[2 + index / 4] |= (biased >> 4) << (index % 4 * 2);
-        out[4 + index / 2] |= (biased & 15) << (index % 2 * 4);
-        for i in 0..16 {
-            out[8 + index * 16 + i] = nibble(values[i]) | nibble(values[i + 16]) << 4;
-        }
-    }
+fn clear_nan_scales(planes: &mut [Plane]) {
+    bytemuck::bytes_of_mut(&mut planes[0]).iter_mut().filter(|scale| **scale == 0x7f).for_each(|scale| *scale = 0);
 }

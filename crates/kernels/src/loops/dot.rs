@@ -210,6 +210,7 @@ fn correction<L: Lanes, F: Format>(lanes: L, token: &Group, block: usize, half: 
     };
     match F::OFFSET {
         0 => lanes.int(0),
+        own if own > offset => lanes.shift_left(lanes.int(sum), (own / offset).ilog2() as usize),
         own => lanes.shift_right_signed(lanes.int(sum), (offset / own).ilog2() as usize),
     }
 }

@@ -8,7 +8,7 @@ use super::lanes::Lanes;
 use super::packed_tile::{self, step_bytes};
 use super::staged_tile::{self, Staging};
 use super::tile::{Tile, blocks_in_group};
-use crate::formats::{Blocks, Format};
+use crate::formats::{Blocks, Format, Room};
 use crate::layout::{GROUP, GROUP_BLOCKS};
 use crate::{PanelJob, PanelRow};
 
@@ -37,8 +37,9 @@ pub unsafe fn gemm<F: Format, D: Dot, const R: usize>(
         for panel in 0..job.panels {
             sweep::<F, D, R>(dot, job, job.panel(panel), out.add(panel * job.tokens), staging);
         }
-    } else if const { matches!(F::BLOCKS, Blocks::ShareBytes) } {
-        // With its blocks unrolled, a wider tile would outgrow the cache of decoded instructions.
+    } else if const { matches!(F::BLOCKS, Blocks::ShareBytes) || F::EXPANDS } {
+        // With its blocks unrolled, a wider tile would outgrow the cache of decoded instructions. An expanded group has
+        // little unpacking left to share, so a wider tile would not repay its time to compile.
         stream::<F, D, R, 2>(dot, job, out);
     } else if const { D::STAGED_FROM <= 4 } {
         stream::<F, D, R, 3>(dot, job, out);
@@ -59,13 +60,14 @@ unsafe fn stream<F: Format, D: Dot, const R: usize, const WIDEST: usize>(dot: D,
         1 => PREFETCH_BYTES,
         _ => F::GROUP_BYTES,
     };
+    let mut room = Room::new();
     out.write_bytes(0, job.panels * tokens);
     for index in 0..job.depth.div_ceil(GROUP) {
         let blocks = blocks_in_group::<F>(job.depth, index * GROUP);
         let step = const { step_bytes::<F, D, R>() };
         let mut ahead = Ahead::in_panels(job, D::Lanes::PREFETCHING, index * F::GROUP_BYTES + lead, step);
         for panel in 0..job.panels {
-            let group = job.panel(panel).add(index * F::GROUP_BYTES);
+            let (_, group) = room.fetch::<F, _>(dot.lanes(), job, job.panel(panel), index);
             let first = Tile { tokens: job.groups.add(index * job.group_stride), out: out.add(panel * tokens), blocks };
             let mut done = 0;
             while done < tokens {
@@ -105,11 +107,12 @@ unsafe fn sweep<F: Format, D: Dot, const R: usize>(
     out: *mut PanelRow,
     staging: &mut Staging,
 ) {
+    let mut room = Room::new();
     out.write_bytes(0, job.tokens);
     for index in 0..job.depth.div_ceil(GROUP) {
-        let group = panel.add(index * F::GROUP_BYTES);
+        let (in_memory, group) = room.fetch::<F, _>(dot.lanes(), job, panel, index);
         let blocks = blocks_in_group::<F>(job.depth, index * GROUP);
-        let mut ahead = lookahead::<F>(group);
+        let mut ahead = lookahead::<F>(in_memory);
         staged_tile::stage::<F, D>(dot, group, blocks, staging, &mut ahead);
         let first = Tile { tokens: job.groups.add(index * job.group_stride), out, blocks };
         let mut done = 0;

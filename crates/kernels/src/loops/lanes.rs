@@ -2,6 +2,26 @@
 
 use crate::{Isa, Prefetching};
 
+/// A table for [`Lanes::look_up_pairs`].
+#[repr(C, align(64))]
+pub struct Book<const N: usize> {
+    pub entries: [u16; N],
+    /// A gather reads a whole word at the last entry.
+    padding: u16,
+}
+
+impl<const N: usize> Book<N> {
+    pub const fn new(entries: [u16; N]) -> Self {
+        Self { entries, padding: 0 }
+    }
+
+    /// The first entry, from which the padding may be read too.
+    #[inline(always)]
+    pub fn start(&self) -> *const u16 {
+        std::ptr::from_ref(self).cast()
+    }
+}
+
 /// A register of 32-bit lanes. A value of the implementing type is proof that the CPU has the instructions.
 ///
 /// Every float operation is one correctly rounded IEEE operation, so all implementations give the same bits.
@@ -56,6 +76,17 @@ pub trait Lanes: Copy {
     fn sum(self, a: Self::Float) -> f32;
     /// Returns `a`, which the compiler must have computed by this point, rather than keep its operands for later.
     fn settle(self, a: Self::Float) -> Self::Float;
+
+    /// Replaces each 16-bit half of each lane, which must be below `N`, by its entry in the book.
+    #[inline(always)]
+    unsafe fn look_up_pairs<const N: usize>(self, book: &Book<N>, indices: Self::Int) -> Self::Int {
+        let mut halves = [0_u16; 32];
+        self.write(halves.as_mut_ptr().cast(), indices);
+        for half in &mut halves[..2 * Self::COUNT] {
+            *half = *book.start().add(usize::from(*half));
+        }
+        self.read(halves.as_ptr().cast())
+    }
 
     #[inline(always)]
     unsafe fn read_f32(self, at: *const f32) -> Self::Float {

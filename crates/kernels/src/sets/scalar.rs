@@ -2,7 +2,7 @@
 
 use widelane_quant::TensorType;
 
-use crate::formats::{Format, Rows};
+use crate::formats::{Format, Room, Rows};
 use crate::layout::{BLOCK, GROUP, GROUP_BLOCKS, PANEL_ROWS};
 use crate::loops::ahead::Lookahead;
 use crate::loops::lanes::Lanes;
@@ -33,12 +33,14 @@ unsafe fn multiply<F: Format, L, const R: usize>(_: L, job: &PanelJob, out: *mut
 /// # Safety
 /// `panel` must be one of the panels of a valid `job`.
 unsafe fn multiply_panel<F: Format>(job: &PanelJob, panel: *const u8, out: &mut [PanelRow]) {
+    let mut room = Room::new();
     out.fill([0.0; PANEL_ROWS]);
     for index in 0..job.depth.div_ceil(GROUP) {
         let blocks = blocks_in_group::<F>(job.depth, index * GROUP);
         let tokens = std::slice::from_raw_parts(job.groups.add(index * job.group_stride), job.tokens);
+        let (_, group) = room.fetch::<F, _>(Scalar(()), job, panel, index);
         for row in 0..PANEL_ROWS {
-            let rows = Rows { lanes: Scalar(()), group: panel.add(index * F::GROUP_BYTES), row };
+            let rows = Rows { lanes: Scalar(()), group, row };
             let mut weights = [[0_i16; BLOCK]; GROUP_BLOCKS];
             let (mut scales, mut mins) = ([[0.0; 2]; GROUP_BLOCKS], [[0.0; 2]; GROUP_BLOCKS]);
             for block in 0..blocks {

@@ -21,7 +21,7 @@ use super::integer_matmul::lookahead;
 use super::lanes::Lanes;
 use super::staged_tile::Staging;
 use super::tile::{Tile, blocks_in_group};
-use crate::formats::Format;
+use crate::formats::{Format, Room};
 use crate::layout::GROUP;
 use crate::{PanelJob, PanelRow};
 
@@ -85,13 +85,14 @@ pub unsafe fn gemm<F: Format, L: Lanes, S: Sweeps>(
             _ => panic!("no sweep is compiled for such a type"),
         }
     };
+    let mut room = Room::new();
     out.write_bytes(0, job.panels * job.tokens);
     stage::write_padding(F::HALVES, staging);
     for panel in 0..job.panels {
         for index in 0..job.depth.div_ceil(GROUP) {
-            let group = job.panel(panel).add(index * F::GROUP_BYTES);
+            let (in_memory, group) = room.fetch::<F, L>(lanes, job, job.panel(panel), index);
             let blocks = blocks_in_group::<F>(job.depth, index * GROUP);
-            let mut ahead = lookahead::<F>(group);
+            let mut ahead = lookahead::<F>(in_memory);
             stage::stage::<F, L, S::Unit>(lanes, group, blocks, staging, &mut ahead);
             let (tokens, out) = (job.groups.add(index * job.group_stride), out.add(panel * job.tokens));
             sweep(Tile { tokens, out, blocks }, job.tokens, staging, &mut ahead);

@@ -115,7 +115,7 @@ pub unsafe fn scale<L: Words, F: Format>(rows: Rows<L>, block: usize, half: usiz
         let low_words = _mm_setr_epi32(0x0100_0100, 0x0504_0504, 0x0908_0908, 0x0d0c_0d0c);
         rows.lanes.shuffle_bytes(F::scale(rows, block, half), low_words)
     } else {
-        rows.lanes.bits(F::factor(rows, block))
+        rows.lanes.bits(F::float_scale(rows, block, half))
     }
 }
 
@@ -129,30 +129,37 @@ pub unsafe fn terms<D: Dot<Lanes: Words>, F: Format, const R: usize, const T: us
     block: usize,
 ) -> [[Float<D>; R]; T] {
     let lanes = dot.lanes();
-    let mut totals = [[lanes.int(0); R]; T];
-    unroll!(part in [0 1] {
-        if const { part == 0 || !matches!(cut::<F>(), Cut::Whole) } {
-            let sums = if const { matches!(cut::<F>(), Cut::Halves) } {
-                narrow_sums::<D, R, T, 4>(lanes, weights, tokens, block, 4 * part, F::OFFSET)
-            } else {
-                // Of the planes, the high one carries the offset.
-                let offset = const { if F::LARGEST > 32 { F::OFFSET / 16 * part as i32 } else { F::OFFSET } };
-                narrow_sums::<D, R, T, 8>(lanes, weights, tokens, block, 8 * part, offset)
-            };
-            each_vector!(r < R {
-                let half = if F::HALVES { part } else { 0 };
-                let mut scale = if F::TWO_LEVELS { weights.scale(r, half) } else { lanes.int(0x0001_0001) };
-                if const { part == 1 && matches!(cut::<F>(), Cut::Nibbles) } {
-                    scale = lanes.mul_words(scale, 16);
+    let (mut totals, mut terms) = ([[lanes.int(0); R]; T], [[lanes.float(0.0); R]; T]);
+    unroll!(part in [0 1 2 3] below planes::<F>() * spans::<F>(), {
+        let (plane, span) = const { (part / spans::<F>(), part % spans::<F>()) };
+        // Of two planes, the high one carries the offset.
+        let offset = if const { planes::<F>() == 2 } { F::OFFSET / 16 * plane as i32 } else { F::OFFSET };
+        let sums = if const { spans::<F>() == 2 } {
+            narrow_sums::<D, R, T, 4>(lanes, weights, tokens, block, 8 * plane + 4 * span, offset)
+        } else {
+            narrow_sums::<D, R, T, 8>(lanes, weights, tokens, block, 8 * plane, offset)
+        };
+        each_vector!(r < R {
+            let half = if F::HALVES { span } else { 0 };
+            let mut scale = if F::TWO_LEVELS { weights.scale(r, half) } else { lanes.int(0x0001_0001) };
+            if plane == 1 {
+                scale = lanes.mul_words(scale, 16);
+            }
+            each_token!(t < T {
+                let widened = lanes.widen_words(sums[t][r], scale);
+                if const { F::HALVES && !F::TWO_LEVELS } {
+                    // Each half has a float scale of its own, whose product with the half's sum is exact.
+                    terms[t][r] = lanes.fma(lanes.convert(widened), lanes.with_bits(weights.scale(r, half)), terms[t][r]);
+                } else {
+                    totals[t][r] = lanes.pin(lanes.add_int(totals[t][r], widened));
                 }
-                each_token!(t < T {
-                    totals[t][r] = lanes.pin(lanes.add_int(totals[t][r], lanes.widen_words(sums[t][r], scale)));
-                });
             });
-            forget_memory();
-        }
+        });
+        forget_memory();
     });
-    let mut terms = [[lanes.float(0.0); R]; T];
+    if const { F::HALVES && !F::TWO_LEVELS } {
+        return terms;
+    }
     each_vector!(r < R {
         each_token!(t < T {
             terms[t][r] = lanes.convert(totals[t][r]);
@@ -162,6 +169,16 @@ pub unsafe fn terms<D: Dot<Lanes: Words>, F: Format, const R: usize, const T: us
         });
     });
     terms
+}
+
+/// The planes of nibbles that codes are cut into; one if they are whole.
+const fn planes<F: Format>() -> usize {
+    if matches!(cut::<F>(), Cut::Nibbles) { 2 } else { 1 }
+}
+
+/// The runs of a block's values that are summed apart.
+const fn spans<F: Format>() -> usize {
+    if F::HALVES || matches!(cut::<F>(), Cut::Halves) { 2 } else { 1 }
 }
 
 /// 16-bit sums over `QUADS` lines from `first_line`, for codes that carry `offset`.
@@ -185,7 +202,7 @@ unsafe fn narrow_sums<D: Dot<Lanes: Words>, const R: usize, const T: usize, cons
             if const { step == 0 } && offset != 0 {
                 let pair = match QUADS {
                     8 => &token.pair_sums[block],
-                    _ => &token.half_pair_sums[block][first_line / 4],
+                    _ => &token.half_pair_sums[block][first_line % 8 / 4],
                 };
                 let pair = lanes.int(pair.as_ptr().cast::<i32>().read());
                 sums[t] = [lanes.pin(lanes.mul_words(pair, offset as i16)); R];

@@ -3,7 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use crate::loops::lanes::Lanes;
+use crate::loops::lanes::{Book, Lanes};
 use crate::{Isa, Prefetching};
 
 #[derive(Clone, Copy)]
@@ -27,6 +27,13 @@ impl Lanes for Ymm {
             let gathered = _mm256_permutevar8x32_epi32(low_bytes, _mm256_set1_epi64x(4 << 32));
             at.cast::<i64>().write_unaligned(_mm_cvtsi128_si64(_mm256_castsi256_si128(gathered)))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_pairs<const N: usize>(self, book: &Book<N>, indices: __m256i) -> __m256i {
+        let low = _mm256_i32gather_epi32::<2>(book.start().cast(), self.and(indices, self.int(0xffff)));
+        let high = _mm256_i32gather_epi32::<2>(book.start().cast(), _mm256_srli_epi32::<16>(indices));
+        _mm256_blend_epi16::<0xaa>(low, _mm256_slli_epi32::<16>(high))
     }
 
     lane_ops! {

@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::ymm::sum_by_halving;
-use crate::loops::lanes::Lanes;
+use crate::loops::lanes::{Book, Lanes};
 use crate::{Isa, Prefetching};
 
 #[derive(Clone, Copy)]
@@ -24,6 +24,29 @@ impl Lanes for Zmm {
         fn read_u16(at: *const u8) -> __m512i { _mm512_cvtepu16_epi32(_mm256_loadu_si256(at.cast())) }
         fn read_f16(at: *const u8) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(at.cast())) }
         fn write_i8(at: *mut i8, value: __m512i) -> () { _mm_storeu_si128(at.cast(), _mm512_cvtepi32_epi8(value)) }
+    }
+
+    /// A permutation looks up 64 entries, and blends choose among the permutations. That beats gathers by seven times
+    /// with 256 entries, and no longer does with 2,048.
+    #[inline(always)]
+    unsafe fn look_up_pairs<const N: usize>(self, book: &Book<N>, indices: __m512i) -> __m512i {
+        if const { N > 1024 } {
+            let low = _mm512_i32gather_epi32::<2>(self.and(indices, self.int(0xffff)), book.start().cast());
+            let high = _mm512_i32gather_epi32::<2>(_mm512_srli_epi32::<16>(indices), book.start().cast());
+            return _mm512_mask_blend_epi16(0xaaaa_aaaa, low, _mm512_slli_epi32::<16>(high));
+        }
+        let mut found = [indices; 16];
+        unroll!(part in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] below N / 64, {
+            let entries = book.start().add(64 * part);
+            found[part] = _mm512_permutex2var_epi16(self.read(entries.cast()), indices, self.read(entries.add(32).cast()));
+        });
+        unroll!(level in [0 1 2 3] below (N / 64).ilog2() as usize, {
+            let is_later = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(64 << level));
+            unroll!(pair in [0 1 2 3 4 5 6 7] below N / (128 << level), {
+                found[pair] = _mm512_mask_blend_epi16(is_later, found[2 * pair], found[2 * pair + 1]);
+            });
+        });
+        found[0]
     }
 
     lane_ops! {

@@ -1,0 +1,361 @@
+//! The IQ1, IQ2 and IQ3 types, whose codes each choose several weights from a code book.
+//!
+//! A group is [expanded](super::expanded) to nibbles. The low three bits of a nibble are the book's number for the value,
+//! and the top bit is its sign, or in IQ1 the direction of its shift. An **octet** is eight values, which fill a word of
+//! nibbles. Packing puts the sign of an octet's value in that value's nibble, at the bit that is the octet's place in its
+//! block, so that one shift brings an octet's signs to the top.
+
+use widelane_quant::code_books as books;
+use widelane_quant::{TensorType, iq3_integers};
+
+use super::format::offset_table;
+use super::pack::{Plane, field, move_bits, rewrite};
+use super::{Expanded, FloatField, Format, IQ4_XS, Rows};
+use crate::layout::{BLOCK, GROUP_BLOCKS, PANEL_ROWS};
+use crate::loops::lanes::{Book, Lanes};
+
+const TOP_BITS: u32 = 0x8888_8888;
+const EVEN_BYTES: u32 = 0x00ff_00ff;
+
+/// Which nibble of a word holds an octet's `value`.
+const fn nibble_of(value: usize) -> usize {
+    value % 4 * 2 + value / 4
+}
+
+/// The book with its entries as [`octets`] and [`octet_of_quads`] want them: for an octet, the first four nibbles in the
+/// low two bits of the entry's nibbles, and the last four in the high two; for a quad, values 0, 2, 1 and 3.
+const fn rearranged<const N: usize>(book: &[u16; N], values: usize) -> Book<N> {
+    let (mut entries, mut at) = ([0; N], 0);
+    while at < N * values {
+        let (entry, value, bits) = (at / values, at % values, 16 / values);
+        let to = if values == 8 { nibble_of(value) % 4 * 4 + nibble_of(value) / 4 * 2 } else { [0, 8, 4, 12][value] };
+        entries[entry] |= (book[entry] >> (value * bits) & ((1 << bits) - 1)) << to;
+        at += 1;
+    }
+    Book::new(entries)
+}
+
+static IQ1_BOOK: Book<2048> = rearranged(&books::IQ1_S_BOOK, 8);
+static IQ2_XXS_BOOK: Book<256> = rearranged(&books::IQ2_XXS_BOOK, 8);
+static IQ2_XS_BOOK: Book<512> = rearranged(&books::IQ2_XS_BOOK, 8);
+static IQ2_S_BOOK: Book<1024> = rearranged(&books::IQ2_S_BOOK, 8);
+static IQ3_XXS_BOOK: Book<256> = rearranged(&books::IQ3_XXS_BOOK, 4);
+static IQ3_S_BOOK: Book<512> = rearranged(&books::IQ3_S_BOOK, 4);
+
+/// A table of the `levels`, and from 8 on of their negations.
+const fn signed_table(levels: &[i8], offset: i32) -> Option<[u8; 16]> {
+    let (mut values, mut at) = ([0; 16], 0);
+    while at < levels.len() {
+        (values[at], values[8 + at]) = (levels[at], -levels[at]);
+        at += 1;
+    }
+    offset_table(values, offset)
+}
+
+/// Eight times a weight: -1, 0 or 1, with an eighth added or taken away.
+const IQ1_VALUES: [i8; 16] = [-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0];
+
+/// Where the codes of a block have their bits above the eighth: `count` for each code, every `step` bits of `word`.
+#[derive(Clone, Copy)]
+struct HighBits<L: Lanes> {
+    word: L::Int,
+    count: usize,
+    step: usize,
+}
+
+/// The entries of codes `first` and `first + 2` among the four whose low bytes are in `low`.
+///
+/// # Safety
+/// The codes must be within the book.
+#[inline(always)]
+unsafe fn entries<L: Lanes, const N: usize>(
+    rows: Rows<L>,
+    book: &Book<N>,
+    (low, high): (L::Int, Option<HighBits<L>>),
+    first: usize,
+) -> L::Int {
+    let (lanes, mut codes) = (rows.lanes, rows.moved(low, 8 * first, EVEN_BYTES, 0));
+    if let Some(HighBits { word, count, step }) = high {
+        codes = lanes.or(codes, rows.moved(word, first * step, (1 << count) - 1, 8));
+        codes = lanes.or(codes, rows.moved(word, (first + 2) * step, (1 << count) - 1, 24));
+    }
+    lanes.look_up_pairs(book, codes)
+}
+
+/// A block's four octets, with no top bits, from a code for each.
+///
+/// # Safety
+/// As for [`entries`].
+#[inline(always)]
+unsafe fn octets<L: Lanes, const N: usize>(
+    rows: Rows<L>,
+    book: &Book<N>,
+    codes: (L::Int, Option<HighBits<L>>),
+) -> [L::Int; 4] {
+    let (lanes, mut octets) = (rows.lanes, [codes.0; 4]);
+    unroll!(first in [0 1] {
+        let pair = entries(rows, book, codes, first);
+        octets[first] = lanes.or(rows.moved(pair, 0, 0x3333, 0), rows.moved(pair, 2, 0x3333, 16));
+        octets[first + 2] = lanes.or(rows.moved(pair, 16, 0x3333, 0), rows.moved(pair, 18, 0x3333, 16));
+    });
+    octets
+}
+
+/// One octet, from the entries of its two quads. This swaps the first's odd nibbles with the second's even ones.
+#[inline(always)]
+fn octet_of_quads<L: Lanes>(lanes: L, pair: L::Int) -> L::Int {
+    let differences = lanes.and(lanes.xor(pair, lanes.shift_right(pair, 12)), lanes.int(0xf0f0));
+    lanes.xor(pair, lanes.xor(differences, lanes.shift_left(differences, 12)))
+}
+
+/// Replaces the top nibble by the eighth signs, which make the number of negative values in each octet even.
+#[inline(always)]
+fn with_parity<L: Lanes>(rows: Rows<L>, signs: L::Int) -> L::Int {
+    let (lanes, mut parity) = (rows.lanes, rows.lanes.shift_left(signs, 4));
+    unroll!(bits in [16 8 4] { parity = lanes.xor(parity, lanes.shift_left(parity, bits)) });
+    lanes.or(rows.moved(signs, 0, 0x0fff_ffff, 0), rows.moved(parity, 28, 15, 28))
+}
+
+/// # Safety
+/// `block` must be below 8.
+#[inline(always)]
+unsafe fn set_signed<L: Lanes>(lanes: L, out: Expanded<L>, block: usize, octets: [L::Int; 4], signs: L::Int) {
+    unroll!(octet in [0 1 2 3] {
+        let own = lanes.and(lanes.shift_left(signs, 3 - octet), lanes.int(TOP_BITS as i32));
+        out.set_codes(block, octet, lanes.or(octets[octet], own));
+    });
+}
+
+/// The bits that `block` has among the `bits` for each block that start at `offset`, and perhaps others above them.
+///
+/// # Safety
+/// As for the methods of [`Rows`].
+#[inline(always)]
+unsafe fn bits_of_block<L: Lanes>(rows: Rows<L>, offset: usize, bits: usize, block: usize) -> L::Int {
+    rows.lanes.shift_right(rows.word(offset + block * bits / 32 * 4), block * bits % 32)
+}
+
+/// Moves a word of `each` signs for each octet into nibbles. With seven, the top four bits stay where they are.
+#[inline(always)]
+fn recode_signs(plane: &mut Plane, each: usize) {
+    move_bits(plane, |bit| if bit < 4 * each { 4 * nibble_of(bit % each) + bit / each } else { bit });
+}
+
+/// Declares a type of this file. Its scales are 1, 3, 5 and so on, and its factor is `$share` of the file's f16.
+macro_rules! code_book_type {
+    ($name:ident $fields:tt, $table:expr, offset: $offset:literal, largest: $largest:literal, halves: $halves:literal,
+     factor: $share:literal * $at:literal, |$rows:ident, $out:ident, $block:ident| $each_block:block) => {
+        record! {
+            $name $fields
+            const OFFSET: i32 = $offset;
+            const LARGEST: i32 = $largest;
+            const TABLE: Option<[u8; 16]> = $table;
+            const TWO_LEVELS: bool = true;
+            const HALVES: bool = $halves;
+            fn fields(rows, block, quad) -> Int { rows.expanded_nibbles(block, quad) }
+            fn scale(rows, block, half) -> Int { rows.expanded_scale(block, half) }
+            fn factor(rows, _block) -> Float { rows.lanes.mul(rows.expanded_factor(), rows.lanes.float($share)) }
+            expand($rows, $out) {
+                $out.set_factor($rows.f16($at));
+                for $block in 0..GROUP_BLOCKS $each_block
+            }
+        }
+    };
+}
+
+code_book_type!(IQ1_S {}, offset_table(IQ1_VALUES, 16), offset: 16, largest: 9, halves: false, factor: 0.125 * 0,
+|rows, out, block| {
+    let (lanes, rest) = (rows.lanes, bits_of_block(rows, 34, 16, block));
+    let octets = octets(rows, &IQ1_BOOK, (rows.word(2 + 4 * block), Some(HighBits { word: rest, count: 3, step: 3 })));
+    set_signed(lanes, out, block, octets, lanes.shift_right_signed(lanes.shift_left(rest, 16), 31));
+    out.set_odd_scale(block, 0, rows.moved(rest, 12, 7, 0));
+});
+
+code_book_type!(IQ1_M { words: 0..56, floats: &[FloatField::F16(54)], recode: Some(recode_iq1_m) },
+offset_table(IQ1_VALUES, 16), offset: 16, largest: 9, halves: true, factor: 0.125 * 54, |rows, out, block| {
+    let (lanes, rest) = (rows.lanes, bits_of_block(rows, 32, 16, block));
+    let octets = octets(rows, &IQ1_BOOK, (rows.word(4 * block), Some(HighBits { word: rest, count: 3, step: 4 })));
+    unroll!(octet in [0 1 2 3] {
+        let lowered = lanes.shift_right_signed(lanes.shift_left(rest, 28 - 4 * octet), 31);
+        out.set_codes(block, octet, lanes.or(octets[octet], lanes.and(lowered, lanes.int(TOP_BITS as i32))));
+    });
+    let (low, high) = (bits_of_block(rows, 48, 4, block), lanes.shift_right(lanes.read_u16(rows.at(52, 2)), 2 * block));
+    unroll!(half in [0 1] {
+        out.set_odd_scale(block, half, lanes.or(rows.moved(low, 2 * half, 3, 0), rows.moved(high, half, 1, 2)));
+    });
+});
+
+/// Turns the last two words into a word of the scales' low two bits, a halfword of their high bits, and the f16.
+fn recode_iq1_m(planes: &mut [Plane]) {
+    let [.., first, second] = planes else { unreachable!("the type has these planes") };
+    let (mut high_bits, mut factors) = ([0_u16; PANEL_ROWS], [0_u16; PANEL_ROWS]);
+    for row in 0..PANEL_ROWS {
+        let file = u64::from(std::mem::take(&mut first[row])) | u64::from(second[row]) << 32;
+        for half in 0..16 {
+            let scale = file >> (half / 4 * 16 + half % 4 * 3);
+            first[row] |= (scale as u32 & 3) << (2 * half);
+            high_bits[row] |= (scale as u16 >> 2 & 1) << half;
+        }
+        factors[row] = (0..4).fold(0, |factor, part| factor | ((file >> (16 * part + 12)) as u16 & 15) << (4 * part));
+    }
+    *second = bytemuck::cast([high_bits, factors]);
+}
+
+const IQ2_TABLE: Option<[u8; 16]> = signed_table(&books::IQ2_XXS_LEVELS, 64);
+
+code_book_type!(IQ2_XXS { recode: Some(recode_iq2_xxs) }, IQ2_TABLE, offset: 64, largest: 43, halves: false,
+factor: 0.125 * 0, |rows, out, block| {
+    let (octets, rest) = (octets(rows, &IQ2_XXS_BOOK, (rows.word(2 + 8 * block), None)), rows.word(6 + 8 * block));
+    set_signed(rows.lanes, out, block, octets, with_parity(rows, rest));
+    out.set_odd_scale(block, 0, rows.lanes.shift_right(rest, 28));
+});
+
+#[multiversion::multiversion(targets("x86_64+avx2"))]
+fn recode_iq2_xxs(planes: &mut [Plane]) {
+    planes.iter_mut().skip(1).step_by(2).for_each(|plane| recode_signs(plane, 7));
+}
+
+/// Sets the scales of a block's halves from the nibbles at `offset`.
+///
+/// # Safety
+/// As for the methods of [`Rows`] and of [`Expanded`].
+#[inline(always)]
+unsafe fn set_scales_of_halves<L: Lanes>(rows: Rows<L>, out: Expanded<L>, offset: usize, block: usize) {
+    let both = bits_of_block(rows, offset, 8, block);
+    unroll!(half in [0 1] { out.set_odd_scale(block, half, rows.moved(both, 4 * half, 15, 0)) });
+}
+
+code_book_type!(IQ2_XS { recode: Some(recode_iq2_xs) }, IQ2_TABLE, offset: 64, largest: 43, halves: true,
+factor: 0.125 * 0, |rows, out, block| {
+    let rest = rows.word(6 + 8 * block);
+    let high = HighBits { word: rows.lanes.shift_right(rest, 28), count: 1, step: 1 };
+    let octets = octets(rows, &IQ2_XS_BOOK, (rows.word(2 + 8 * block), Some(high)));
+    set_signed(rows.lanes, out, block, octets, with_parity(rows, rest));
+    set_scales_of_halves(rows, out, 66, block);
+});
+
+/// Gives each block the form of IQ2_XXS's, with the codes' ninth bits where that has its scale.
+#[multiversion::multiversion(targets("x86_64+avx2"))]
+fn recode_iq2_xs(planes: &mut [Plane]) {
+    rewrite::<{ 2 * GROUP_BLOCKS }, 2>(planes, |file, block| {
+        (0..4).fold([0, 0], |[low, rest], octet| {
+            let both = file(2 * block + octet / 2) >> (octet % 2 * 16);
+            [
+                low | (both & 255) << (8 * octet),
+                rest | (both >> 9 & 127) << (7 * octet) | (both >> 8 & 1) << (28 + octet),
+            ]
+        })
+    });
+    recode_iq2_xxs(&mut planes[..2 * GROUP_BLOCKS]);
+}
+
+code_book_type!(IQ2_S { recode: Some(recode_iq2_s) }, IQ2_TABLE, offset: 64, largest: 43, halves: true,
+factor: 0.125 * 0, |rows, out, block| {
+    let high = HighBits { word: bits_of_block(rows, 66, 8, block), count: 2, step: 2 };
+    let octets = octets(rows, &IQ2_S_BOOK, (rows.word(2 + 4 * block), Some(high)));
+    set_signed(rows.lanes, out, block, octets, rows.word(34 + 4 * block));
+    set_scales_of_halves(rows, out, 74, block);
+});
+
+#[multiversion::multiversion(targets("x86_64+avx2"))]
+fn recode_iq2_s(planes: &mut [Plane]) {
+    planes[GROUP_BLOCKS..2 * GROUP_BLOCKS].iter_mut().for_each(|plane| recode_signs(plane, 8));
+}
+
+/// A block's four octets, with no top bits, from the two words of codes at `offset`, and their ninth bits if any.
+///
+/// # Safety
+/// As for the methods of [`Rows`], and for [`entries`].
+#[inline(always)]
+unsafe fn octets_of_quads<L: Lanes, const N: usize>(
+    rows: Rows<L>,
+    book: &Book<N>,
+    offset: usize,
+    ninth_bits: Option<L::Int>,
+) -> [L::Int; 4] {
+    let mut octets = [rows.lanes.int(0); 4];
+    unroll!(octet in [0 1 2 3] {
+        let high = match ninth_bits {
+            Some(all) => Some(HighBits { word: rows.lanes.shift_right(all, octet / 2 * 4), count: 1, step: 1 }),
+            None => None,
+        };
+        let pair = entries(rows, book, (rows.word(offset + octet / 2 * 4), high), octet % 2);
+        octets[octet] = octet_of_quads(rows.lanes, pair);
+    });
+    octets
+}
+
+/// Swaps the middle two of each four codes, so that an octet's two are both even bytes or both odd ones.
+#[inline(always)]
+fn pair_quads(planes: &mut [Plane]) {
+    for word in planes[..2 * GROUP_BLOCKS].as_flattened_mut() {
+        *word = *word & 0xff00_00ff | *word >> 8 & 0xff00 | *word << 8 & 0x00ff_0000;
+    }
+}
+
+code_book_type!(IQ3_XXS { recode: Some(recode_iq3_xxs), widen: Some(|block, out| widen(TensorType::IQ3_XXS, block, out)) },
+signed_table(&books::IQ3_XXS_LEVELS, 128), offset: 128, largest: 62, halves: false, factor: 0.25 * 0, |rows, out, block| {
+    let (octets, rest) = (octets_of_quads(rows, &IQ3_XXS_BOOK, 2 + 8 * block, None), rows.word(66 + 4 * block));
+    set_signed(rows.lanes, out, block, octets, with_parity(rows, rest));
+    out.set_odd_scale(block, 0, rows.lanes.shift_right(rest, 28));
+});
+
+#[multiversion::multiversion(targets("x86_64+avx2"))]
+fn recode_iq3_xxs(planes: &mut [Plane]) {
+    pair_quads(planes);
+    planes[2 * GROUP_BLOCKS..].iter_mut().for_each(|plane| recode_signs(plane, 7));
+}
+
+code_book_type!(IQ3_S { recode: Some(recode_iq3_s), widen: Some(|block, out| widen(TensorType::IQ3_S, block, out)) },
+signed_table(&books::IQ3_S_LEVELS, 16), offset: 16, largest: 15, halves: false, factor: 1.0 * 0, |rows, out, block| {
+    let octets = octets_of_quads(rows, &IQ3_S_BOOK, 2 + 8 * block, Some(bits_of_block(rows, 66, 8, block)));
+    set_signed(rows.lanes, out, block, octets, rows.word(74 + 4 * block));
+    out.set_odd_scale(block, 0, rows.moved(bits_of_block(rows, 106, 4, block), 0, 15, 0));
+});
+
+#[multiversion::multiversion(targets("x86_64+avx2"))]
+fn recode_iq3_s(planes: &mut [Plane]) {
+    pair_quads(planes);
+    let (ninth_bits, signs) = planes[2 * GROUP_BLOCKS..].split_at_mut(2);
+    for word in ninth_bits.as_flattened_mut() {
+        *word = field(*word, 0, 0x99) | field(*word, 1, 0x22) | field(*word, 0, 0x22) << 1;
+    }
+    signs[..GROUP_BLOCKS].iter_mut().for_each(|plane| recode_signs(plane, 8));
+}
+
+/// Writes an IQ4_XS block whose nibbles count up through the 16 values of IQ3's `ty`, with the file's own f16 factor.
+fn widen(ty: TensorType, block: &[u8], out: &mut [u8]) {
+    let levels = if ty == TensorType::IQ3_S { books::IQ3_S_LEVELS } else { books::IQ3_XXS_LEVELS };
+    let nibble = |value: i8| levels.iter().map(|&level| u8::from(-level < value) + u8::from(level < value)).sum::<u8>();
+    let integers = iq3_integers(ty, block);
+    out[..2].copy_from_slice(&block[..2]);
+    for (index, (values, scale)) in integers.values.chunks_exact(BLOCK).zip(integers.scales).enumerate() {
+        let biased = scale + 32;
+        out[2 + index / 4] |= (biased >> 4) << (index % 4 * 2);
+        out[4 + index / 2] |= (biased & 15) << (index % 2 * 4);
+        for i in 0..16 {
+            out[8 + index * 16 + i] = nibble(values[i]) | nibble(values[i + 16]) << 4;
+        }
+    }
+}
+
+/// [`Format::expand`] for the panels that the host shares with a device.
+///
+/// # Safety
+/// `rows` must point at a packed group of blocks that [`widen`] made.
+#[inline(always)]
+pub(super) unsafe fn expand_widened<L: Lanes>(rows: Rows<L>, out: Expanded<L>) {
+    let lanes = rows.lanes;
+    out.set_factor(rows.f16(0));
+    for block in 0..GROUP_BLOCKS {
+        unroll!(octet in [0 1 2 3] {
+            let (low, high) = (IQ4_XS::fields(rows, block, 2 * octet), IQ4_XS::fields(rows, block, 2 * octet + 1));
+            // A rank from 8 up loses its top bit, and a lower one has all four bits flipped.
+            let ranks = lanes.or(low, lanes.shift_left(high, 4));
+            let positive = rows.moved(ranks, 3, TOP_BITS >> 3, 0);
+            let kept = lanes.or(positive, lanes.or(lanes.shift_left(positive, 1), lanes.shift_left(positive, 2)));
+            out.set_codes(block, octet, lanes.xor(lanes.xor(ranks, lanes.int(-1)), kept));
+        });
+        out.set_odd_scale(block, 0, lanes.shift_right(IQ4_XS::scale(rows, block, 0), 1));
+    }
+}
