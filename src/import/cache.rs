@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! models-v1/OWNER--REPO/TYPE/NAME.gguf    from the hub; all the files of a split model
+//! models-v1/OWNER--REPO/.default/         the same, for a repository that was given no type and lacks the default
 //! models-v1/OWNER--REPO/.downloads/       unfinished downloads, and safetensors that await conversion
 //! models-v1/NAME-HASH/TYPE/STAMP.gguf     from a folder; HASH is of its path, STAMP of its files' sizes and times
 //! ```
@@ -16,11 +17,20 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use super::FileType;
+use super::catalog::{CachedModel, Keeper, children, file_name};
 use crate::checkpoint::{Checkpoint, GENERATION};
 use crate::gguf::Gguf;
+use crate::gguf::split::ShardName;
 use crate::model::families::conversions;
 use crate::os::cache_dir;
 use crate::{Error, Result};
+
+/// The tag of a model that was chosen for a user who named no type, where the repository lacks the default.
+pub(super) const UNTAGGED: &str = ".default";
+const MODELS: &str = "models-v1";
+const DOWNLOADS: &str = ".downloads";
+const LOCK: &str = ".lock";
+const SHORT_HASH_DIGITS: usize = 16;
 
 pub(super) struct Cache {
     pub root: PathBuf,
@@ -33,7 +43,17 @@ impl Cache {
     }
 
     pub fn entry(&self, name: &str) -> Entry {
-        Entry { folder: self.root.join("models-v1").join(name) }
+        Entry { folder: self.root.join(MODELS).join(name) }
+    }
+
+    /// Every model whose files are all there. None is opened, so this is quick.
+    pub fn models(&self) -> Result<Vec<CachedModel>> {
+        let mut models = Vec::new();
+        for folder in list(&self.root.join(MODELS))? {
+            let entry = Entry { folder };
+            models.extend(entry.tags()?.iter().filter_map(|tag| entry.describe(tag)));
+        }
+        Ok(models)
     }
 
     /// Converts the checkpoint in `folder`, unless that was done since its files last changed.
@@ -61,15 +81,45 @@ impl Cache {
 }
 
 /// All that is cached of one model.
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Entry {
     folder: PathBuf,
 }
 
 impl Entry {
+    fn tags(&self) -> Result<Vec<String>> {
+        let folders = list(&self.folder)?.into_iter().filter(|path| path.is_dir());
+        Ok(folders.map(|path| file_name(&path)).filter(|tag| tag != DOWNLOADS).collect())
+    }
+
+    fn first_file(&self, tag: &str) -> Option<PathBuf> {
+        let paths = children(&self.folder.join(tag)).ok()?;
+        paths.into_iter().find(|path| path.extension().is_some_and(|extension| extension == "gguf"))
+    }
+
+    fn describe(&self, tag: &str) -> Option<CachedModel> {
+        let path = self.first_file(tag)?;
+        let (own_name, first_name) = (file_name(&self.folder), file_name(&path));
+        let files = ShardName::parse(&first_name).map_or(vec![first_name.clone()], |name| name.all().collect());
+        let size = |name: &String| Some(path.with_file_name(name).metadata().ok()?.len());
+        let bytes = files.iter().map(size).sum::<Option<u64>>()?;
+
+        let is_hash = |text: &str| text.len() == SHORT_HASH_DIGITS && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let (base, title) = match own_name.rsplit_once('-') {
+            Some((title, hash)) if is_hash(hash) && is_hash(first_name.trim_end_matches(".gguf")) => {
+                (own_name.clone(), title)
+            }
+            // The hub allows no `--` within a name.
+            _ => own_name.split_once("--").map(|(owner, title)| (format!("{owner}/{title}"), title))?,
+        };
+        let name = if tag == UNTAGGED { base } else { format!("{base}:{tag}") };
+        let keeper = Keeper::Cache { entry: self.clone(), tag: tag.to_owned(), title: title.to_owned() };
+        Some(CachedModel { name, path, bytes, keeper })
+    }
+
     /// The model stored under `tag`, if it is whole.
     pub fn model(&self, tag: &str) -> Option<PathBuf> {
-        let paths = self.folder.join(tag).read_dir().ok()?.filter_map(|entry| Some(entry.ok()?.path()));
-        let first = paths.filter(|path| path.extension().is_some_and(|extension| extension == "gguf")).min()?;
+        let first = self.first_file(tag)?;
         match Gguf::open(&first) {
             // Fetching again would not help a file that this build cannot read, or cannot map just now.
             Ok(_) | Err(Error::Unsupported(_) | Error::Io { .. }) => Some(first),
@@ -82,7 +132,7 @@ impl Entry {
 
     /// Waits until no other process is writing this entry. The lock lasts as long as the result.
     pub fn lock(&self) -> Result<File> {
-        let path = self.folder.join(".lock");
+        let path = self.folder.join(LOCK);
         fs::create_dir_all(&self.folder).map_err(cannot_create(&self.folder))?;
         let file = File::create(&path).map_err(cannot_create(&path))?;
         match file.try_lock() {
@@ -94,7 +144,25 @@ impl Entry {
             Err(TryLockError::Error(error)) => Err(error),
         }
         .map_err(Error::io("lock", &path))?;
-        Ok(file)
+        let was_removed = file.metadata().map_err(Error::io("lock", &path))?.len() > 0;
+        if was_removed { self.lock() } else { Ok(file) }
+    }
+
+    /// Deletes the model under `tag`, and with the last model all else.
+    pub fn remove(&self, tag: &str) -> Result<()> {
+        let lock = self.lock()?;
+        remove_folder(&self.folder.join(tag))?;
+        self.remove_if_no_model(lock)
+    }
+
+    /// Deletes the whole entry, unless it holds a model.
+    pub fn remove_if_no_model(&self, lock: File) -> Result<()> {
+        if self.tags()?.iter().any(|tag| self.first_file(tag).is_some()) {
+            return Ok(());
+        }
+        remove_folder(&self.folder)?;
+        // A process that is waiting for the deleted lock learns from its length that it must make a new one.
+        lock.set_len(1).map_err(Error::io("remove", &self.folder))
     }
 
     /// The folder for `tag`, emptied of an outdated model and of what a killed process left. Needs the lock.
@@ -115,13 +183,17 @@ impl Entry {
     }
 
     pub fn downloads(&self) -> PathBuf {
-        self.folder.join(".downloads")
+        self.folder.join(DOWNLOADS)
     }
 
     /// Needs the lock.
     pub fn remove_downloads(&self) -> Result<()> {
         remove_folder(&self.downloads())
     }
+}
+
+fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    children(folder).map_err(Error::io("list", folder))
 }
 
 fn remove_folder(folder: &Path) -> Result<()> {
@@ -137,5 +209,5 @@ fn cannot_create(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
 }
 
 fn short_hash(text: &str) -> String {
-    format!("{:.16x}", Sha256::digest(text))
+    format!("{:.SHORT_HASH_DIGITS$x}", Sha256::digest(text))
 }

@@ -1,29 +1,34 @@
 //! Finds a model by path or by name, and converts models to GGUF.
 
 mod cache;
+mod catalog;
 mod convert;
 mod file_type;
 mod hub;
 mod name;
+mod ollama;
 
 use std::path::{Path, PathBuf};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::cache::Cache;
+pub use self::catalog::CachedModel;
+use self::catalog::{Catalog, Likeness};
 pub use self::file_type::FileType;
 use self::hub::Hub;
 use self::name::ModelName;
-use crate::Result;
 use crate::checkpoint::{Checkpoint, Source};
 use crate::model::families::conversions;
 pub use crate::os::cache_dir;
+use crate::{Error, Result};
 
 /// The model that is used when none is named.
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M";
 
 /// The path of a GGUF file for `model`, which is a file, a safetensors `folder[:TYPE]`, or `owner/repo[:TYPE]` on the
 /// Hugging Face hub. The last two are downloaded or converted into [`cache_dir`] once, and then need no network.
+/// It may also be anything that [`find_cached`] takes.
 pub fn resolve(model: &str) -> Result<PathBuf> {
     match ModelName::parse(model)? {
         ModelName::File(path) => Ok(path),
@@ -31,8 +36,36 @@ pub fn resolve(model: &str) -> Result<PathBuf> {
             let file_type = tag.as_deref().map_or(Ok(FileType::default()), str::parse)?;
             Cache::from_env()?.convert_folder(&folder, file_type)
         }
-        ModelName::Hub(repo, tag) => Hub::from_env()?.resolve(&repo, tag.as_deref()),
+        ModelName::Hub(repo, tag) => match Catalog::from_env()?.find(model, Likeness::Implied)? {
+            Some(pulled) if pulled.belongs_to_ollama() => Ok(pulled.use_path()),
+            _ => Hub::from_env()?.resolve(&repo, tag.as_deref()),
+        },
+        ModelName::Other => find_cached(model)?.ok_or_else(|| {
+            Error::BadInput(format!(
+                "there is no file or folder `{model}`; give a GGUF file, a safetensors folder, owner/repo[:TYPE] on \
+                 the Hugging Face hub, or a name from `widelane list`"
+            ))
+        }),
     }
+}
+
+/// The models in [`cache_dir`], and then those that ollama has pulled, each in order of name. No file is opened.
+pub fn cached_models() -> Result<Vec<CachedModel>> {
+    Ok(Catalog::from_env()?.models)
+}
+
+/// The file of one of the [`cached_models`]. Nothing is downloaded or converted, and `name` is never taken as a path.
+///
+/// Case does not matter, and the name may lack its owner, its tag, or all from one of its hyphens on. Of several types
+/// of one model the default wins; any other name that could be several models is an error.
+pub fn find_cached(name: &str) -> Result<Option<PathBuf>> {
+    Ok(Catalog::from_env()?.find(name, Likeness::Start)?.map(CachedModel::use_path))
+}
+
+/// Deletes one of the [`cached_models`], and returns what it was. The name may lack its owner or its tag, if it can
+/// still be only one model. ollama's models are refused.
+pub fn remove_cached(name: &str) -> Result<CachedModel> {
+    Catalog::from_env()?.remove(name)
 }
 
 /// Writes `source` to `out` as a GGUF file of `file_type`, whole or not at all.

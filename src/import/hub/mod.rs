@@ -13,16 +13,13 @@ use indicatif::DecimalBytes;
 
 use self::client::Client;
 use self::shared_cache::SharedCache;
-use super::cache::{Cache, Entry};
+use super::cache::{Cache, Entry, UNTAGGED};
 use super::{FileType, progress_bar};
 use crate::checkpoint::{CONFIG, Checkpoint, Source, describes_model, holds_weights};
 use crate::gguf::Gguf;
 use crate::model::families::conversions;
 use crate::os::env_var;
 use crate::{Error, Result};
-
-/// Where a repository's only GGUF model is cached, when it was asked for with no tag.
-const UNTAGGED: &str = ".default";
 
 /// A file in a repository.
 #[derive(Clone)]
