@@ -27,6 +27,8 @@ pub enum Event {
     CallAbandoned,
     /// The probabilities at one token, if they were asked for. They come before the token's text.
     Logprobs(Logprobs),
+    /// The probabilities at the prompt's next token, from its second on, if they were asked for.
+    PromptLogprobs(Logprobs),
     /// A pass through the model gave nothing to show, as while a long prompt is read. It is a chance to break off.
     Progress,
     /// The last event.
@@ -64,6 +66,8 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// Those that the model wrote, reasoning included, without the one that ends generation.
     pub completion_tokens: usize,
+    /// Those of them up to the end of the reasoning.
+    pub reasoning_tokens: usize,
 }
 
 /// The model's own probabilities at one token, before any bias, schema or temperature.

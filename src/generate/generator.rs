@@ -18,12 +18,20 @@ pub struct GenerateOptions {
     pub stops: Vec<String>,
 }
 
-/// A token and the events that it made certain. What was held back until the end comes with no token.
+/// A token and the events that it made certain. The prompt's probabilities, and what was held back until the end, come
+/// with no token.
 pub(crate) struct Piece {
     pub id: Option<u32>,
     pub(super) events: Vec<Event>,
     /// In the last piece, whether a limit or a stop string ended the answer before the model did.
     pub(super) cut_short: bool,
+}
+
+impl Piece {
+    /// Whether it has the probabilities at a token of the prompt.
+    pub fn scores_prompt(&self) -> bool {
+        matches!(self.events[..], [Event::PromptLogprobs(_)])
+    }
 }
 
 pub(crate) struct Generator {
@@ -39,6 +47,10 @@ pub(crate) struct Generator {
     pub constraint: Option<Constraint>,
     /// How many rivals to report with each token, if probabilities are wanted.
     pub top_logprobs: Option<usize>,
+    /// The same for the prompt's tokens.
+    pub prompt_logprobs: Option<usize>,
+    /// The position of the next token of the prompt to be scored. Nothing comes before the first, so it has no score.
+    next_to_score: usize,
     /// Tokens that end the answer, besides the model's own.
     pub(super) stop_tokens: Vec<u32>,
     /// What has been written and not yet taken.
@@ -79,6 +91,8 @@ impl Generator {
             penalises_prompt: true,
             constraint: None,
             top_logprobs: None,
+            prompt_logprobs: None,
+            next_to_score: 1,
             stop_tokens: Vec::new(),
             pieces: Vec::new(),
             ending: None,
@@ -107,6 +121,31 @@ impl Generator {
         self.limit - self.tokens.len()
     }
 
+    /// The stop string that ended the answer, if one did.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.transcript.stop_string()
+    }
+
+    /// Whether some of the prompt's probabilities are still to come.
+    pub(super) fn is_scoring(&self) -> bool {
+        self.prompt_logprobs.is_some() && self.next_to_score < self.prompt_len
+    }
+
+    /// The position of the first token whose logits are needed.
+    pub(super) fn first_needed(&self) -> usize {
+        if self.is_scoring() { self.next_to_score - 1 } else { self.tokens.len() - 1 }
+    }
+
+    /// Takes the logits that follow the token at `position`, and reports the next token's probability if that is due.
+    pub fn score(&mut self, tokenizer: &Tokenizer, position: usize, logits: &[f32]) {
+        let Some(count) = self.prompt_logprobs.filter(|_| self.is_scoring() && position == self.first_needed()) else {
+            return;
+        };
+        let logprobs = Logprobs::new(tokenizer, &logits[..tokenizer.len()], self.tokens[self.next_to_score], count);
+        self.pieces.push(Piece { id: None, events: vec![Event::PromptLogprobs(logprobs)], cut_short: false });
+        self.next_to_score += 1;
+    }
+
     /// Draws a token from the logits that follow [`tokens`](Self::tokens), and returns it unless the answer has ended.
     pub fn write(&mut self, tokenizer: &Tokenizer, logits: &[f32]) -> Option<u32> {
         // A head may have more rows than the vocabulary has tokens.
@@ -132,11 +171,15 @@ impl Generator {
         };
         let history = &self.tokens[if self.penalises_prompt { 0 } else { self.prompt_len }..];
         let id = self.sampler.sample(allowed, history)?;
+        let logprobs = self.top_logprobs.map(|count| Event::Logprobs(Logprobs::new(tokenizer, logits, id, count)));
         if tokenizer.ends_generation(id) || self.stop_tokens.binary_search(&id).is_ok() {
+            // Evaluations ask for one token after the prompt and drop the last score, which must not be the prompt's.
+            if let Some(logprobs) = logprobs.filter(|_| self.prompt_logprobs.is_some()) {
+                self.pieces.push(Piece { id: None, events: vec![logprobs], cut_short: false });
+            }
             return Ok(Some(FinishReason::Stop));
         }
         self.tokens.push(id);
-        let logprobs = self.top_logprobs.map(|count| Event::Logprobs(Logprobs::new(tokenizer, logits, id, count)));
         let events = logprobs.into_iter().chain(self.transcript.push(tokenizer, id)).collect();
         self.pieces.push(Piece { id: Some(id), events, cut_short: false });
         let shown = if self.transcript.hides(tokenizer, id) { &[] } else { tokenizer.token_bytes(id) };

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::constraint::{Constraint, Demands};
 use super::generator::check_ids;
+use super::infill::InfillMarkers;
 use super::sampling::file_defaults;
 use super::transcript::plain_parser;
 use super::{EventReader, GenerateOptions, Generator, Grammars, Prompt, Request, SamplerOptions, Schema, ToolChoice};
@@ -88,8 +89,8 @@ impl Preparer {
     }
 
     #[cfg(feature = "server")]
-    pub fn template_problem(&self) -> Option<&str> {
-        self.template.as_ref().err().map(String::as_str)
+    pub fn template(&self) -> Result<&ChatTemplate, &str> {
+        self.template.as_ref().map_err(String::as_str)
     }
 
     /// This can take long, so a server does it away from the model's thread.
@@ -105,11 +106,15 @@ impl Preparer {
         let schema =
             request.schema.clone().map(Schema::new).transpose().map_err(|error| Subject::Schema.refusal(error))?;
         let (prompt, mut parser) = match &request.prompt {
-            Prompt::Messages(messages) => self.render(tokenizer, request, messages, tools)?,
+            Prompt::Messages(messages) => self.render(tokenizer, request, messages, tools, self.context)?,
             _ if !tools.is_empty() => return Err(Subject::Tools.bad("tools need messages, not a raw prompt")),
             Prompt::Text(text) => (tokenizer.encode_raw_prompt_within(text, self.context)?, plain_parser()),
             Prompt::Markup(text) => (tokenizer.encode_markup_within(text, self.context)?, plain_parser()),
             Prompt::Tokens(ids) => (ids.clone(), plain_parser()),
+            Prompt::Infill { prefix, suffix, files } => {
+                let markers = InfillMarkers::of(model.file().metadata(), tokenizer)?;
+                (markers.encode(tokenizer, files, [prefix, suffix], self.context)?, plain_parser())
+            }
         };
         let constraint = self.constraint(tokenizer, request, schema.as_ref(), &mut parser)?;
 
@@ -121,7 +126,7 @@ impl Preparer {
         let mut generator = Generator::with_parser(tokenizer, self.context, prompt, &options, parser)?;
         generator.constraint = constraint;
         generator.penalises_prompt = !request.sampling.penalises_only_the_answer();
-        generator.top_logprobs = request.logprobs;
+        (generator.top_logprobs, generator.prompt_logprobs) = (request.logprobs, request.prompt_logprobs);
         generator.stop_tokens.clone_from(&request.stop_tokens);
         generator.stop_tokens.sort_unstable();
         // A grammar may allow nothing but the end.
@@ -131,6 +136,12 @@ impl Preparer {
         Ok(Prepared { generator, reader })
     }
 
+    /// The tokens of a request's conversation, whether or not they fit in the context.
+    #[cfg(feature = "server")]
+    pub fn tokenize(&self, model: &Model, request: &Request, messages: &[Message]) -> Result<Vec<u32>, Refusal> {
+        Ok(self.render(model.tokenizer()?, request, messages, offered_tools(request)?, usize::MAX)?.0)
+    }
+
     /// The conversation's tokens, and a parser that is ready for what follows them.
     fn render(
         &self,
@@ -138,6 +149,7 @@ impl Preparer {
         request: &Request,
         messages: &[Message],
         tools: &[Value],
+        context: usize,
     ) -> Result<(Vec<u32>, ReplyParser), Refusal> {
         let template =
             self.template.as_ref().map_err(|why| Subject::Template.refusal(Error::Unsupported(why.clone())))?;
@@ -149,7 +161,7 @@ impl Preparer {
             continue_final_message: request.continue_final_message,
             ..ChatOptions::default()
         };
-        let prompt = template.encode_within(tokenizer, messages, &chat, self.context);
+        let prompt = template.encode_within(tokenizer, messages, &chat, context);
         let prompt = prompt.map_err(|error| match error {
             // The template has no place for them.
             Error::Unsupported(_) if !tools.is_empty() => Subject::Tools.refusal(error),

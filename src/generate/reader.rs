@@ -34,12 +34,22 @@ impl EventReader {
 
     /// Tokens that give nothing else give [`Event::Progress`].
     pub fn read(&mut self, pieces: Vec<Piece>) -> Vec<Event> {
-        let tokens = pieces.iter().filter(|piece| piece.id.is_some()).count();
-        self.usage.completion_tokens += tokens;
-        self.cut_short |= pieces.iter().any(|piece| piece.cut_short);
+        let written_before = self.usage.completion_tokens;
+        for piece in &pieces {
+            self.usage.completion_tokens += usize::from(piece.id.is_some());
+            if piece.events.iter().any(|event| matches!(event, Event::Reasoning(_))) {
+                self.usage.reasoning_tokens = self.usage.completion_tokens;
+            }
+            self.cut_short |= piece.cut_short;
+        }
         let events: Vec<_> =
             pieces.into_iter().flat_map(|piece| piece.events).filter(|event| self.admit(event)).collect();
-        if events.is_empty() && tokens > 0 { vec![Event::Progress] } else { events }
+        if events.is_empty() && self.written() > written_before { vec![Event::Progress] } else { events }
+    }
+
+    /// The tokens of the answer so far.
+    pub fn written(&self) -> usize {
+        self.usage.completion_tokens
     }
 
     /// Notes an event, and tells whether it is to be passed on.

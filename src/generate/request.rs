@@ -17,6 +17,15 @@ pub enum Prompt {
     Markup(String),
     /// Token ids to be continued, with nothing added.
     Tokens(Vec<u32>),
+    /// A gap to be filled, for a model of code that has the tokens for it. A control token's text stays text.
+    Infill {
+        /// The text before the gap.
+        prefix: String,
+        /// The text after it.
+        suffix: String,
+        /// The names and texts of other files for the model to see.
+        files: Vec<(String, String)>,
+    },
 }
 
 /// Whether the model calls a tool.
@@ -69,6 +78,9 @@ pub struct Request {
     pub stop_tokens: Vec<u32>,
     /// If given, each token comes with its [`Logprobs`](crate::Logprobs) and with this many of the likeliest tokens.
     pub logprobs: Option<usize>,
+    /// The same for each token of the prompt but the first, as [`Event::PromptLogprobs`](crate::Event::PromptLogprobs).
+    /// The prompt is then read whole, whatever is cached, and the token that ends the answer has its `logprobs` too.
+    pub prompt_logprobs: Option<usize>,
 }
 
 impl Request {
@@ -89,6 +101,7 @@ impl Request {
             stops: Vec::new(),
             stop_tokens: Vec::new(),
             logprobs: None,
+            prompt_logprobs: None,
         }
     }
 

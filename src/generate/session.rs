@@ -75,7 +75,7 @@ impl Answer {
             }
             Event::CallAbandoned => drop(self.tool_calls.pop()),
             Event::End { reason, .. } => self.finish_reason = *reason,
-            Event::Markup(_) | Event::Logprobs(_) | Event::Progress => {}
+            Event::Markup(_) | Event::Logprobs(_) | Event::PromptLogprobs(_) | Event::Progress => {}
         }
     }
 }

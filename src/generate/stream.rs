@@ -69,7 +69,7 @@ pub(crate) struct Stream {
 impl Stream {
     /// A stream that goes on from as much of `sequence` as its prompt begins with.
     pub fn new(model: &Model, generator: Generator, mut sequence: Sequence) -> Self {
-        if !sequence.truncate(reusable(&sequence, &generator.prompt()[..generator.prompt().len() - 1])) {
+        if !sequence.truncate(reusable(&sequence, &generator.prompt()[..generator.first_needed()])) {
             sequence = model.sequence();
         }
         Self {
@@ -105,9 +105,9 @@ impl Stream {
         self.stage == stage && !self.has_ended()
     }
 
-    /// What a cache can supply. The last token must be read for its logits.
+    /// What a cache can supply. The last token must be read for its logits, and so must a prompt that is scored.
     pub(super) fn cacheable(&self) -> &[u32] {
-        &self.generator.tokens()[..self.generator.tokens().len() - 1]
+        &self.generator.tokens()[..self.generator.first_needed()]
     }
 
     pub(super) fn position(&self) -> usize {
@@ -155,11 +155,25 @@ impl Stream {
     /// Its step in the pass, and how many rows of logits that gives.
     pub(super) fn step(&mut self) -> (Step<'_>, usize) {
         let (logits, rows) = match self.guesses {
+            0 if self.generator.is_scoring() => (Logits::All, self.feed.len()),
             0 if self.position() + self.feed.len() < self.generator.tokens().len() => (Logits::None, 0),
             0 => (Logits::Last, 1),
             _ => (Logits::All, self.feed.len()),
         };
         (Step::new(&mut self.sequence, &self.feed, logits), rows)
+    }
+
+    /// Scores the prompt with the rows that its step gave, if that is wanted, and returns those left to draw from.
+    pub(super) fn score<'l>(&mut self, model: &Model, logits: &'l [f32]) -> Result<&'l [f32]> {
+        if !self.generator.is_scoring() {
+            return Ok(logits);
+        }
+        let (tokenizer, first) = (model.tokenizer()?, self.position() - self.feed.len());
+        for (position, row) in (first..).zip(logits.chunks(model.vocabulary())) {
+            self.generator.score(tokenizer, position, row);
+        }
+        let has_read_all = self.position() == self.generator.tokens().len();
+        Ok(if has_read_all { &logits[logits.len() - model.vocabulary()..] } else { &[] })
     }
 
     pub fn has_undrawn_logits(&self) -> bool {

@@ -24,10 +24,10 @@ pub(super) struct Transcript {
     markers: Vec<u32>,
     /// What the parser has been given and no event has shown, until the answer's text begins.
     preamble: Option<String>,
-    text_stops: TextStream,
+    text_stops: Stops,
     stops: Vec<String>,
-    /// Whether a control token has come whose text begins with a stop string, as `<|im_start|>` does with `<|im`.
-    stopped_by_token: bool,
+    /// The stop string with which a control token's text began, as `<|im_start|>` does with `<|im`.
+    stop_in_token: Option<String>,
     /// Whether a stop string holds a marker that may come in the middle of a call.
     may_stop_in_call: bool,
 }
@@ -50,13 +50,13 @@ impl Transcript {
         Ok(Self {
             may_stop_in_call: with_markup.iter().any(|stop| inner_markers.iter().any(|marker| stop.contains(marker))),
             characters: TextStream::default(),
-            markup_stops: MarkupStops { stream: TextStream::new(with_markup), shown: VecDeque::new() },
+            markup_stops: MarkupStops { stream: Stops::new(with_markup), shown: VecDeque::new() },
             markers: markers.iter().filter_map(|marker| tokenizer.token_id(marker)).collect(),
             preamble: parser.call_form().is_none().then(String::new),
             parser,
-            text_stops: TextStream::new(plain),
+            text_stops: Stops::new(plain),
             stops,
-            stopped_by_token: false,
+            stop_in_token: None,
         })
     }
 
@@ -67,7 +67,13 @@ impl Transcript {
 
     /// Whether a stop string has come.
     pub fn stopped(&self) -> bool {
-        self.stopped_by_token || self.markup_stops.stream.stopped() || self.text_stops.stopped()
+        self.stop_in_token.is_some() || self.markup_stops.stream.stopped() || self.text_stops.stopped()
+    }
+
+    /// Which one has.
+    pub fn stop_string(&self) -> Option<&str> {
+        let in_text = || self.text_stops.which(&self.stops).or_else(|| self.markup_stops.stream.which(&self.stops));
+        self.stop_in_token.as_deref().or_else(in_text)
     }
 
     /// Whether a stop string came where the model might have had more to say. A control token is its own way to end.
@@ -79,7 +85,7 @@ impl Transcript {
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> Vec<Event> {
         let (bytes, mut events) = (tokenizer.token_bytes(id), Vec::new());
         let text = if self.hides(tokenizer, id) {
-            self.stopped_by_token |= self.stops.iter().any(|stop| bytes.starts_with(stop.as_bytes()));
+            self.stop_in_token = self.stops.iter().find(|stop| bytes.starts_with(stop.as_bytes())).cloned();
             self.markup_stops.push(&String::from_utf8_lossy(bytes), false)
         } else {
             self.markup_stops.push(&self.characters.push(bytes), true)
@@ -121,7 +127,7 @@ impl Transcript {
             Parsed::Text(text) => {
                 self.add_markup_before(&text, events);
                 self.preamble = None;
-                add_text(Event::Text, self.text_stops.push(text.as_bytes()), events);
+                add_text(Event::Text, self.text_stops.push(&text), events);
             }
             Parsed::CallBegun(name) => {
                 // No stop string runs across a call, so what was held back for one goes first.
@@ -159,9 +165,45 @@ fn add_text(kind: fn(String) -> Event, text: String, events: &mut Vec<Event>) {
     }
 }
 
+/// A [`TextStream`] that can tell which string stopped it.
+struct Stops {
+    stream: TextStream,
+    /// What it has been given and has not passed on. Once it has stopped, this begins with the stop string.
+    withheld: String,
+}
+
+impl Stops {
+    fn new(stops: Vec<String>) -> Self {
+        Self { stream: TextStream::new(stops), withheld: String::new() }
+    }
+
+    fn stopped(&self) -> bool {
+        self.stream.stopped()
+    }
+
+    /// Of those that begin at the same place, the shortest was the first to be completed.
+    fn which<'s>(&self, stops: &'s [String]) -> Option<&'s str> {
+        let found = stops.iter().filter(|stop| self.stopped() && self.withheld.starts_with(*stop));
+        found.min_by_key(|stop| stop.len()).map(String::as_str)
+    }
+
+    fn push(&mut self, text: &str) -> String {
+        self.withheld += text;
+        let certain = self.stream.push(text.as_bytes());
+        self.withheld.drain(..certain.len());
+        certain
+    }
+
+    fn finish(&mut self) -> String {
+        let held = self.stream.finish();
+        self.withheld.drain(..held.len());
+        held
+    }
+}
+
 /// Looks for stop strings in text of which only some is to be shown.
 struct MarkupStops {
-    stream: TextStream,
+    stream: Stops,
     /// For each character that the stream holds back, whether it is to be shown.
     shown: VecDeque<bool>,
 }
@@ -169,7 +211,7 @@ struct MarkupStops {
 impl MarkupStops {
     fn push(&mut self, text: &str, shown: bool) -> String {
         self.shown.extend(text.chars().map(|_| shown));
-        let certain = self.stream.push(text.as_bytes());
+        let certain = self.stream.push(text);
         self.without_hidden(certain)
     }
 

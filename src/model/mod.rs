@@ -25,7 +25,7 @@ pub(crate) mod stored;
 mod sublayer;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 pub use memory::MemoryNeed;
 pub use options::LoadOptions;
@@ -55,6 +55,13 @@ pub struct Model {
     empty_states: Vec<Option<Box<dyn State>>>,
     loops: Choice,
     tokenizer: OnceLock<Tokenizer>,
+    runner: Arc<SharedRunner>,
+}
+
+/// A runner that threads take turns at, and that several models may have in common.
+struct SharedRunner {
+    /// Whoever is next holds this while it waits, so that a thread which has just had its turn cannot pass it.
+    next: Mutex<()>,
     runner: Mutex<Runner>,
 }
 
@@ -64,6 +71,8 @@ struct Runner {
     dispatch: Dispatch,
     memory: Memory,
     parts: Vec<Part>,
+    /// The pages of the model that `memory` was made for, by which that model is known.
+    last_user: Weak<PagePool>,
 }
 
 impl Model {
@@ -93,7 +102,8 @@ impl Model {
         packing::pack_within(&mut cpu, on_host.map(|(_, matrix)| matrix).collect(), budget.for_weights)?;
 
         let pages = Arc::default();
-        let runner = Runner { cpu, dispatch, memory: Memory::new(network.width), parts: Vec::new() };
+        let last_user = Arc::downgrade(&pages);
+        let runner = Runner { cpu, dispatch, memory: Memory::new(network.width), parts: Vec::new(), last_user };
         Ok(Self {
             empty_states: placement.empty_states(&network, Blanks::new(options.kv_type, Arc::clone(&pages))),
             rewind: network.rewind(),
@@ -107,7 +117,7 @@ impl Model {
             pages,
             loops,
             tokenizer: OnceLock::new(),
-            runner: Mutex::new(runner),
+            runner: Arc::new(SharedRunner { next: Mutex::new(()), runner: Mutex::new(runner) }),
         })
     }
 
@@ -196,8 +206,20 @@ impl Model {
         self.placement.device.as_ref()?.take_traffic()
     }
 
+    /// Ends this model's threads, and runs its passes on those of `other`, in turn with that model's. Both must have
+    /// been loaded with the same threads and instruction set.
+    #[cfg(feature = "server")]
+    pub(crate) fn share_threads_of(&mut self, other: &Self) {
+        self.runner = Arc::clone(&other.runner);
+    }
+
     fn runner(&self) -> MutexGuard<'_, Runner> {
-        self.runner.lock().unwrap_or_else(PoisonError::into_inner)
+        let _next = self.runner.next.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut runner = self.runner.runner.lock().unwrap_or_else(PoisonError::into_inner);
+        if runner.last_user.as_ptr() != Arc::as_ptr(&self.pages) {
+            (runner.memory, runner.last_user) = (Memory::new(self.network.width), Arc::downgrade(&self.pages));
+        }
+        runner
     }
 
     /// The threads in use.

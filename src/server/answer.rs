@@ -1,169 +1,195 @@
-//! A request's way to the model's thread, and its answer's way back. Nothing here depends on the dialect.
+//! A question's way to its model's thread, and its answers' way back. Nothing here depends on the dialect.
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use axum::http::StatusCode;
+use serde_json::Value;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::body::{Body, Size, too_large_for_memory};
+use super::body::TOKEN_BYTES;
+use super::dialect::{Dialect, Endpoint, Question};
 use super::error::{ApiError, ApiResult};
+use super::intake::{Intake, off_this_thread};
 use super::log::Line;
-use super::occupancy::Occupancy;
+use super::reply::{Reply, Summary, Update};
 use super::service::Service;
-use super::stopping::Phase;
-use super::worker::{Client, Delivery, Ending, Job, Place};
-use crate::generate::{EventReader, Lease, Prepared};
-use crate::{Event, FinishReason, Request};
+use super::stopping::{Phase, Switch};
+use super::worker::{Client, Delivery, Ending, Job};
+use crate::generate::{EventReader, Lease, Prepared, Preparer};
+use crate::{Event, FinishReason, Model, Usage};
 
-/// After a preparation that may have taken this much, the heap's free pages are given back.
-const LARGE_PREPARATION: u64 = 8 << 20;
-
-/// What a dialect makes of a body.
-pub struct Parsed<M> {
-    pub request: Request,
-    pub streams: bool,
-    /// Whatever else it needs to word the reply.
-    pub manner: M,
-}
-
-/// An answer that has been queued. When the client leaves this is dropped, and the worker sees that nobody receives.
+/// The answers to a question that has been queued. When the client leaves this is dropped, and the worker sees that
+/// nobody receives.
 pub struct Answer {
-    service: Arc<Service>,
-    line: Line,
-    deliveries: UnboundedReceiver<Delivery>,
-    /// Until the answer has ended.
-    reader: Option<EventReader>,
-    prompt_tokens: usize,
-    streams: bool,
-    /// Whether the finished answer must be checked against a schema, which can be slow.
-    has_grammar: bool,
+    pub dialect: Dialect,
+    pub streams: bool,
+    pub reply: Box<dyn Reply>,
+    /// The name of the model that answers.
+    pub model: String,
     /// Covers what has been written and not yet sent.
     pub unsent: Arc<Lease>,
+    switch: Switch,
+    line: Line,
+    deliveries: UnboundedReceiver<(usize, Delivery)>,
+    /// Each until it has ended.
+    choices: Vec<Option<Choice>>,
+    /// Of those that have, for the log.
+    usage: Usage,
+}
+
+struct Choice {
+    reader: EventReader,
+    /// Whether the finished answer must be checked against a schema, which can be slow.
+    has_grammar: bool,
 }
 
 impl Answer {
-    /// Receives a request, has `parse` read it, prepares it and queues it. Each step waits for the memory that it needs.
-    pub async fn start<M: Send + 'static>(
-        service: &Arc<Service>,
-        request: axum::extract::Request,
-        parse: impl FnOnce(&[u8]) -> ApiResult<Parsed<M>> + Send + 'static,
-    ) -> ApiResult<(Self, M)> {
-        tokio::select! {
-            started = Self::queue(service, request, parse) => started,
-            () = service.switch.reaches(Phase::CuttingOff) => Err(ApiError::stopping()),
+    /// Receives a request, reads it, prepares it and queues it.
+    pub async fn start(service: &Service, endpoint: Endpoint, request: axum::extract::Request) -> ApiResult<Self> {
+        let store = Arc::clone(&service.store);
+        let (intake, question) = Intake::read(service, request, move |fields, size| {
+            let question = endpoint.parse(fields, &store)?;
+            let bytes = size.beyond_one_answer(&question);
+            Ok((question, bytes))
+        })
+        .await?;
+        let (sender, deliveries) = unbounded_channel();
+        let unsent = Arc::new(service.budget.replies.empty_lease());
+        let (dialect, streams, line) = (intake.dialect, question.streams, intake.line.clone());
+        let answer = |reply, model, choices| Self {
+            dialect,
+            streams,
+            reply,
+            model,
+            unsent: Arc::clone(&unsent),
+            switch: service.switch.clone(),
+            line: line.clone(),
+            deliveries,
+            choices,
+            usage: Usage::default(),
+        };
+        if question.request.is_none() {
+            let model = service.models.load_or_unload(intake.model.as_deref(), intake.keep_loaded).await?;
+            line.set_outcome("there was no prompt to answer");
+            return Ok(answer(question.reply, model, Vec::new()));
         }
-    }
 
-    async fn queue<M: Send + 'static>(
-        service: &Arc<Service>,
-        request: axum::extract::Request,
-        parse: impl FnOnce(&[u8]) -> ApiResult<Parsed<M>> + Send + 'static,
-    ) -> ApiResult<(Self, M)> {
-        let (mut head, body) = request.into_parts();
-        let occupancy: Occupancy = head.extensions.remove().expect("each connection adds its own");
-        let line: Line = head.extensions.remove().expect("each request is given a line");
-        line.set_outcome("the connection closed before the answer's end");
+        let model = intake.acquire_model(service).await?;
+        let (prepared, reply, intake, model) = off_this_thread(move || {
+            let mut question = question;
+            let kept = intake.size.once_prepared(&question);
+            let prepared = prepare(&mut question, &model.model, &model.preparer, dialect);
+            let tokens: usize = prepared.iter().flatten().map(|prepared| prepared.generator.prompt().len()).sum();
+            intake.place.keep_only(kept + tokens as u64 * TOKEN_BYTES);
+            Ok((prepared?, question.reply, intake, model))
+        })
+        .await?;
 
-        let (body, arrived) = (Body::receive(service, body).await?, Instant::now());
-        let place = take_place(service, &occupancy)?;
-        let (Prepared { generator, reader }, streams, manner, place) = prepare(service, body, place, parse).await?;
-
-        let ((sender, deliveries), unsent) = (unbounded_channel(), Arc::new(service.budget.replies.empty_lease()));
-        let (prompt_tokens, has_grammar) = (generator.prompt().len(), generator.constraint.is_some());
-        let token_bytes = unsent_token_bytes(streams, generator.top_logprobs);
-        let client = Client { deliveries: sender, arrived, place, unsent: Arc::clone(&unsent), token_bytes };
-        service.jobs.send(Job { generator, client }).map_err(|_| ApiError::stopping())?;
-        let (service, reader) = (Arc::clone(service), Some(reader));
-        Ok((Self { service, line, deliveries, reader, prompt_tokens, streams, has_grammar, unsent }, manner))
-    }
-
-    pub fn streams(&self) -> bool {
-        self.streams
+        let (held, mut choices) = (Arc::new((intake.place, model)), Vec::new());
+        for (choice, Prepared { generator, reader }) in prepared.into_iter().enumerate() {
+            choices.push(Some(Choice { reader, has_grammar: generator.constraint.is_some() }));
+            let client = Client {
+                choice,
+                deliveries: sender.clone(),
+                arrived: intake.arrived,
+                held: Arc::clone(&held),
+                unsent: Arc::clone(&unsent),
+                token_bytes: unsent_token_bytes(streams, generator.top_logprobs),
+            };
+            held.1.queue(Job { generator, client })?;
+        }
+        Ok(answer(reply, held.1.name.clone(), choices))
     }
 
     pub fn has_ended(&self) -> bool {
-        self.reader.is_none()
+        self.choices.iter().all(Option::is_none)
     }
 
-    /// The next events, the last of which is [`Event::End`]. An error ends the answer too.
-    pub async fn next(&mut self) -> ApiResult<Vec<Event>> {
-        self.receive().await.inspect_err(|error| self.line.set_outcome(error.reason()))
-    }
-
-    async fn receive(&mut self) -> ApiResult<Vec<Event>> {
-        let delivery = tokio::select! {
+    /// Waits for what the model's thread sends next. Nothing is lost if the wait is given up.
+    pub async fn delivery(&mut self) -> Option<(usize, Delivery)> {
+        tokio::select! {
             biased;
-            () = self.service.switch.reaches(Phase::CuttingOff) => None,
+            () = self.switch.reaches(Phase::CuttingOff) => None,
             delivery = self.deliveries.recv() => delivery,
-        };
-        match (delivery, self.reader.take()) {
-            (Some(Delivery::Pieces { pieces, bytes }), Some(reader)) => {
+        }
+    }
+
+    /// Gives a delivery to the reply, and returns a stream's chunks for it. An error ends every choice.
+    pub async fn take(&mut self, delivery: Option<(usize, Delivery)>) -> ApiResult<Vec<Value>> {
+        let chunks = self.update_from(delivery).await.and_then(|update| self.reply.update(update));
+        chunks.inspect_err(|error| self.line.set_outcome(error.reason()))
+    }
+
+    async fn update_from(&mut self, delivery: Option<(usize, Delivery)>) -> ApiResult<Update> {
+        let (choice, delivery) = delivery.ok_or_else(ApiError::stopping)?;
+        let mut open = self.choices[choice].take().expect("nothing follows a choice's end");
+        match delivery {
+            Delivery::Pieces { pieces, bytes } => {
                 if self.streams {
                     self.unsent.shrink(bytes);
                 }
-                Ok(self.reader.insert(reader).read(pieces))
+                let (events, written) = (open.reader.read(pieces), open.reader.written());
+                self.choices[choice] = Some(open);
+                Ok(Update { choice, events, written, summary: None })
             }
-            (Some(Delivery::End(ending)), Some(reader)) => self.finish(reader, ending).await,
-            _ => Err(ApiError::stopping()),
+            Delivery::End(Ending { reason, stop_string, times, work }) => {
+                let (reason, dialect) = (reason?, self.dialect);
+                let conclude = move || conclude(open.reader, reason, work.cached, dialect);
+                let summary = if open.has_grammar { off_this_thread(conclude).await } else { conclude() }?;
+                self.log(&summary);
+                let written = summary.usage.completion_tokens;
+                let summary = Some(Summary { stop_string, times, ..summary });
+                Ok(Update { choice, events: Vec::new(), written, summary })
+            }
         }
     }
 
-    async fn finish(&self, reader: EventReader, Ending { reason, written, work }: Ending) -> ApiResult<Vec<Event>> {
-        let (reason, read, cached) = (reason?, self.prompt_tokens, work.cached);
-        let ended = if reason == FinishReason::Length { "to the limit" } else { "to the end" };
-        self.line.set_outcome(format!("{read} tokens in the prompt, {cached} cached, {written} written {ended}"));
-        let last_events = move || Ok(reader.finish(reason, cached)?);
-        if self.has_grammar { off_this_thread(last_events).await } else { last_events() }
+    fn log(&mut self, Summary { reason, usage, .. }: &Summary) {
+        self.usage.prompt_tokens += usage.prompt_tokens;
+        self.usage.cached_tokens += usage.cached_tokens;
+        self.usage.completion_tokens += usage.completion_tokens;
+        if self.has_ended() {
+            let Usage { prompt_tokens: read, cached_tokens: cached, completion_tokens: written, .. } = self.usage;
+            let ended = match self.choices.len() {
+                1 if *reason == FinishReason::Length => "to the limit".to_owned(),
+                1 => "to the end".to_owned(),
+                choices => format!("in {choices} answers"),
+            };
+            self.line.set_outcome(format!("{read} tokens in the prompt, {cached} cached, {written} written {ended}"));
+        }
     }
 }
 
-fn take_place(service: &Service, occupancy: &Occupancy) -> ApiResult<Place> {
-    let permit = Arc::clone(&service.places).try_acquire_owned().map_err(|_| {
-        ApiError::new(StatusCode::TOO_MANY_REQUESTS, "the queue is full; try again soon")
-            .with_code("rate_limit_exceeded")
-            .with_reason("the queue is full")
-    })?;
-    Ok(Place { _permit: permit, _connection: occupancy.occupy(), memory: None })
-}
-
-/// Waits for the memory to parse, render and tokenize, and does so. The place goes along, so that clients who leave
-/// cannot pile up work.
-async fn prepare<M: Send + 'static>(
-    service: &Service,
-    body: Body,
-    mut place: Place,
-    parse: impl FnOnce(&[u8]) -> ApiResult<Parsed<M>> + Send + 'static,
-) -> ApiResult<(Prepared, bool, M, Place)> {
-    let (size, body) = match body.is_large() {
-        true => off_this_thread(move || Ok((Size::of(&body), body))).await?,
-        false => (Size::of(&body), body),
+/// Takes the question's request, and prepares each choice. A prompt's copies have its seed and the numbers after it.
+pub fn prepare(
+    question: &mut Question,
+    model: &Model,
+    preparer: &Preparer,
+    dialect: Dialect,
+) -> ApiResult<Vec<Prepared>> {
+    let count = question.choices();
+    let Some(mut request) = question.request.take() else { return Ok(Vec::new()) };
+    let (mut prompts, seed) = (std::mem::take(&mut question.prompts).into_iter(), request.sampling.seed);
+    let prepare_choice = |choice: usize| {
+        let copy = choice % question.copies;
+        if copy == 0
+            && let Some(prompt) = prompts.next()
+        {
+            request.prompt = prompt;
+        }
+        request.sampling.seed = seed.map(|seed| seed.wrapping_add(copy as u64));
+        let prepared = preparer.prepare(model, &request).map_err(|refusal| ApiError::refused(refusal, dialect))?;
+        question.reply.note_prompt(prepared.generator.prompt(), model.tokenizer()?);
+        Ok(prepared)
     };
-    let served = Arc::clone(&service.served);
-    let bytes = size.while_prepared(served.longest_prompt_bytes);
-    let memory = service.budget.preparing.borrow(bytes).await.ok_or_else(too_large_for_memory)?;
-    off_this_thread(move || {
-        let parsed = parse(&body.bytes);
-        drop(body);
-        let outcome = parsed.and_then(|Parsed { request, streams, manner }| {
-            Ok((served.preparer.prepare(&served.model, &request)?, streams, manner))
-        });
-        if bytes >= LARGE_PREPARATION {
-            crate::heap::release_free_memory();
-        }
-        let (prepared, streams, manner) = outcome?;
-        memory.set(size.once_prepared(prepared.generator.prompt().len()));
-        place.memory = Some(memory);
-        Ok((prepared, streams, manner, place))
-    })
-    .await
+    (0..count).map(prepare_choice).collect()
 }
 
-/// Runs `work` on one of the threads that prepare requests. A panic in it is a 500.
-pub async fn off_this_thread<T: Send + 'static>(work: impl FnOnce() -> ApiResult<T> + Send + 'static) -> ApiResult<T> {
-    let panicked = "the work panicked: this is a bug in widelane; please report it";
-    let outcome = tokio::task::spawn_blocking(work).await;
-    outcome.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, panicked).with_reason(panicked))?
+/// Checks a finished choice against its schemas, and sums it up.
+pub fn conclude(reader: EventReader, reason: FinishReason, cached: usize, dialect: Dialect) -> ApiResult<Summary> {
+    match reader.finish(reason, cached).map_err(|refusal| ApiError::refused(refusal, dialect))?.pop() {
+        Some(Event::End { reason, usage }) => Ok(Summary { reason, usage, ..Summary::default() }),
+        _ => unreachable!("the last event is the end"),
+    }
 }
 
 /// The memory of one token that has not been sent. A whole reply's probabilities are all built as JSON at once.

@@ -7,9 +7,11 @@ use axum::http::StatusCode;
 use futures_util::StreamExt;
 use tokio::time::{Instant, timeout};
 
+use super::dialect::Question;
 use super::error::{ApiError, ApiResult};
 use super::service::Service;
 use super::stopping::Phase;
+use crate::Prompt;
 use crate::generate::Lease;
 
 /// This much is read before any room is asked for, so that a client must really send to hold some.
@@ -27,7 +29,7 @@ const VALUE_BYTES: u64 = 300;
 /// What any request holds: its sampler, its parser, and a grammar of an ordinary size.
 const REQUEST_BYTES: u64 = 128 << 10;
 /// For each token of a prompt, as the list of them grows.
-const TOKEN_BYTES: u64 = 8;
+pub const TOKEN_BYTES: u64 = 8;
 
 pub struct Body {
     pub bytes: Vec<u8>,
@@ -139,10 +141,31 @@ impl Size {
         REQUEST_BYTES + text + self.values * VALUE_BYTES
     }
 
-    /// What the request keeps until it is answered: its tokens, and its tools and schemas.
-    pub fn once_prepared(&self, prompt_tokens: usize) -> u64 {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// What it takes beyond that to tokenize all of the text, however long, and to write out the ids.
+    pub fn while_tokenized_whole(&self) -> u64 {
+        self.bytes * (MERGING_BYTES + 2 * TOKEN_BYTES)
+    }
+
+    /// What it takes beyond that to prepare more answers than one, and text that was not in the body.
+    pub fn beyond_one_answer(&self, question: &Question) -> u64 {
+        let recalled = question.recalled_bytes as u64 * (COPIES_OF_TEXT + MERGING_BYTES);
+        let copies_of_prompts = (question.copies as u64 - 1) * self.bytes * TOKEN_BYTES;
+        (question.choices() as u64 - 1) * self.of_settings(question) + copies_of_prompts + recalled
+    }
+
+    /// What the question keeps until it is answered, besides its prompts' tokens.
+    pub fn once_prepared(&self, question: &Question) -> u64 {
+        self.bytes + question.recalled_bytes as u64 + question.choices() as u64 * self.of_settings(question)
+    }
+
+    /// What each answer holds of the request's options, tools and schemas.
+    fn of_settings(&self, question: &Question) -> u64 {
         // A prompt that was given as ids accounts for as many values.
-        let other_values = self.values.saturating_sub(prompt_tokens as u64);
-        REQUEST_BYTES + self.bytes + prompt_tokens as u64 * TOKEN_BYTES + other_values * VALUE_BYTES
+        let ids = |prompt: &Prompt| if let Prompt::Tokens(ids) = prompt { ids.len() as u64 } else { 0 };
+        REQUEST_BYTES + self.values.saturating_sub(question.prompts.iter().map(ids).sum()) * VALUE_BYTES
     }
 }

@@ -1,10 +1,9 @@
-//! Errors in OpenAI's shape.
+//! Why a request failed. Each dialect has its own shape for it.
 
-use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
 
+use super::dialect::Dialect;
 use crate::Error;
 use crate::generate::{Refusal, Subject};
 
@@ -13,19 +12,17 @@ const LONGEST_MESSAGE: usize = 2000;
 
 pub type ApiResult<T> = Result<T, ApiError>;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
     status: StatusCode,
-    message: String,
-    param: Option<String>,
-    code: Option<&'static str>,
+    pub message: String,
+    pub param: Option<String>,
+    pub code: Option<&'static str>,
+    /// The tokens of a prompt that does not fit, and those of the context.
+    pub overflow: Option<(usize, usize)>,
     /// For the log. Unlike the message, it never holds the user's text.
     reason: Option<String>,
 }
-
-/// An extension of an error's response: why the request failed, in words that are safe to log.
-#[derive(Clone)]
-pub struct Reason(pub String);
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
@@ -33,7 +30,7 @@ impl ApiError {
         if message.len() > LONGEST_MESSAGE {
             message = format!("{}...", &message[..message.floor_char_boundary(LONGEST_MESSAGE)]);
         }
-        Self { status, message, param: None, code: None, reason: None }
+        Self { status, message, param: None, code: None, overflow: None, reason: None }
     }
 
     /// A 400 that names the field. The name is logged, so it must be one that the server knows.
@@ -45,6 +42,17 @@ impl ApiError {
     pub fn unsupported(name: &str, remedy: &str) -> Self {
         let error = Self::field(name, format!("not supported; {remedy}"));
         error.with_code("unsupported_parameter").because("asks for what is not supported")
+    }
+
+    /// For an image, a sound or a file in the field `name`.
+    pub fn not_text(name: &str) -> Self {
+        Self::unsupported(name, "the model reads only text, so leave out images, sounds and files")
+    }
+
+    /// Chunks cannot be taken back, and a client that saw an ordinary end would try to run the call.
+    pub fn malformed_call() -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "the model's tool call turned out malformed; try again")
+            .with_code("malformed_tool_call")
     }
 
     pub fn stopping() -> Self {
@@ -60,7 +68,7 @@ impl ApiError {
              raise --context."
         );
         let reason = format!("at least {needed} tokens do not fit in a context of {context}");
-        Self { reason: Some(reason), ..Self::new(StatusCode::BAD_REQUEST, message) }
+        Self { reason: Some(reason), overflow: Some((needed, context)), ..Self::new(StatusCode::BAD_REQUEST, message) }
             .with_code("context_length_exceeded")
     }
 
@@ -84,15 +92,6 @@ impl ApiError {
     pub fn reason(&self) -> &str {
         self.reason.as_deref().or(self.code).or(self.status.canonical_reason()).unwrap_or_default()
     }
-
-    pub fn body(&self) -> Value {
-        let kind = match self.status {
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_server_error() => "server_error",
-            _ => "invalid_request_error",
-        };
-        json!({ "error": { "message": self.message, "type": kind, "param": self.param, "code": self.code } })
-    }
 }
 
 impl From<Error> for ApiError {
@@ -110,34 +109,38 @@ impl From<Error> for ApiError {
     }
 }
 
-impl From<Refusal> for ApiError {
-    fn from(Refusal { subject, error }: Refusal) -> Self {
+impl ApiError {
+    /// Names the field at fault as `dialect` does.
+    pub fn refused(Refusal { subject, error }: Refusal, dialect: Dialect) -> Self {
         if !matches!(error, Error::BadInput(_) | Error::Unsupported(_)) {
             return error.into();
         }
         let unsupported = matches!(error, Error::Unsupported(_));
+        let (conversation, schema) = (dialect.conversation_field(), dialect.schema_field());
         let refusal = match subject {
+            Subject::Options if unsupported => Self::from(error),
             Subject::Options => Self::from(error).with_reason("an option or a token id is out of range"),
             Subject::Answer => {
                 Self::from(error).with_code("schema_violation").with_reason("the answer breaks its schema")
             }
-            Subject::Prompt => Self::field("messages", error).because("cannot be rendered by the chat template"),
-            Subject::Template => Self::field("messages", format!("{error}; here, use /v1/completions"))
+            Subject::Prompt => Self::field(conversation, error).because("cannot be rendered by the chat template"),
+            Subject::Template => Self::field(conversation, format!("{error}; here, use /v1/completions"))
                 .because("need a chat template, and the model has none"),
             Subject::Tools if unsupported => Self::field("tools", error).because("cannot be called by this model"),
             Subject::Tools => Self::field("tools", error).because("are malformed, or cannot be enforced"),
             Subject::ToolChoice => Self::field("tool_choice", error).because("names none of the tools"),
-            Subject::Schema => Self::field("response_format", error).because("has a schema that cannot be enforced"),
+            Subject::Schema => Self::field(schema, error).because("has a schema that cannot be enforced"),
         };
         if unsupported && subject == Subject::Tools { refusal.with_code("unsupported_parameter") } else { refusal }
     }
 }
 
+/// The body is left for [`guard::record`](super::guard::record), which knows the dialect.
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(self.body())).into_response();
-        response.extensions_mut().insert(Reason(self.reason().to_owned()));
-        let (name, value) = match self.status {
+        let mut response = (self.status, [(header::CONTENT_TYPE, "application/json")]).into_response();
+        response.extensions_mut().insert(self);
+        let (name, value) = match response.status() {
             StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
             _ => return response,

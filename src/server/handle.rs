@@ -5,8 +5,9 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 
+use super::service::Source;
 use super::stopping::{Phase, Switch};
-use super::{Milestone, ServerOptions, failed, run};
+use super::{Milestone, OnDemandOptions, ServerOptions, failed, run};
 use crate::{Model, Result};
 
 /// A running server. Dropping it cuts off the requests that are open, and waits for the model's pass to end.
@@ -39,11 +40,28 @@ impl Server {
         listener: TcpListener,
         options: &ServerOptions,
     ) -> Result<Self> {
+        let options = options.clone();
+        Self::in_background(listener, move |listener, switch, reached| {
+            run(Source::One { model, draft: draft.as_deref() }, listener, options, switch, reached)
+        })
+    }
+
+    /// As [`start`](Self::start), but a request may name any [cached model](crate::import::cached_models). Each is
+    /// loaded when it is asked for, and unloaded when it is idle or another needs its memory. None is ever downloaded.
+    pub fn start_on_demand(models: &OnDemandOptions, listener: TcpListener, options: &ServerOptions) -> Result<Self> {
+        let (models, options) = (models.clone(), options.clone());
+        Self::in_background(listener, move |listener, switch, reached| {
+            run(Source::OnDemand(&models), listener, options, switch, reached)
+        })
+    }
+
+    fn in_background(
+        listener: TcpListener,
+        serve: impl FnOnce(TcpListener, &Switch, &dyn Fn(Milestone)) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
         let (address, switch) = (listener.local_addr().map_err(failed)?, Switch::default());
-        let (options, its_switch, (reached, milestones)) = (options.clone(), switch.clone(), mpsc::channel());
-        let serve = move || {
-            run(model, draft.as_deref(), listener, options, &its_switch, &|milestone| drop(reached.send(milestone)))
-        };
+        let (its_switch, (reached, milestones)) = (switch.clone(), mpsc::channel());
+        let serve = move || serve(listener, &its_switch, &|milestone| drop(reached.send(milestone)));
         let thread = std::thread::Builder::new().name("widelane-http".into()).spawn(serve).map_err(failed)?;
         let listening = milestones.recv().is_ok();
         let mut server = Self { address, switch, milestones: Mutex::new(milestones), thread: Some(thread) };

@@ -8,8 +8,9 @@ use axum::http::StatusCode;
 
 const METHODS: [&str; 7] = ["GET", "POST", "OPTIONS", "HEAD", "PUT", "PATCH", "DELETE"];
 /// The parts of a path that are logged as they are: the server's own, and those that other servers' clients try.
-const PATH_WORDS: &str =
-    "api chat completions embed embeddings generate health messages metrics models props rerank responses tags v1";
+const PATH_WORDS: &str = "api chat completions count_tokens detokenize embed embeddings generate health infill \
+    input_tokens kernels messages metrics models page props ps pull rerank responses show tags tokenize tokenizer_info v1 \
+    version";
 const MOST_PATH_PARTS: usize = 5;
 
 /// The line is written when the last clone is dropped, which for a stream is at its end.
@@ -33,7 +34,7 @@ impl Line {
         let parts = path.splitn(MOST_PATH_PARTS, '/').map(|part| if known(part) { part } else { "*" });
         Self(Arc::new(Mutex::new(Fields {
             request: format!("{method} {}", parts.collect::<Vec<_>>().join("/")),
-            routine: matches!(path, "/health" | "/metrics"),
+            routine: matches!(path, "/health" | "/metrics" | "/api/ps" | "/api/version") || super::page::has(path),
             arrived: Instant::now(),
             status: None,
             outcome: None,

@@ -23,11 +23,10 @@ impl Metrics {
 pub struct Counts {
     pub responses: BTreeMap<u16, usize>,
     pub cancelled: usize,
-    pub cache_bytes: usize,
     pub request_bytes: usize,
-    pub active: usize,
-    pub waiting: usize,
-    pub set_aside: usize,
+    pub models: usize,
+    /// The sum over the models.
+    load: Load,
     pub connections: usize,
     pub displaced: usize,
     failed: usize,
@@ -40,7 +39,26 @@ pub struct Counts {
     whole: Histogram,
 }
 
+/// What one model's thread is doing.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    pub active: usize,
+    pub waiting: usize,
+    pub cache_bytes: usize,
+    /// Since the model was loaded.
+    pub set_aside: usize,
+}
+
 impl Counts {
+    /// Takes a model's load in place of the one that it reported `before`.
+    pub fn replace_load(&mut self, before: Load, now: Load) {
+        let sum = &mut self.load;
+        sum.active = sum.active + now.active - before.active;
+        sum.waiting = sum.waiting + now.waiting - before.waiting;
+        sum.cache_bytes = sum.cache_bytes + now.cache_bytes - before.cache_bytes;
+        sum.set_aside += now.set_aside - before.set_aside;
+    }
+
     /// `first` is the wait for them, if they are an answer's first.
     pub fn add_tokens(&mut self, count: usize, first: Option<Duration>) {
         self.written += count;
@@ -71,11 +89,12 @@ impl Display for Counts {
             writeln!(out, "widelane_responses_total{{status=\"{status}\"}} {count}")?;
         }
         for (name, value, help) in [
-            ("requests_active", self.active, "Requests being answered."),
-            ("requests_waiting", self.waiting, "Requests waiting for their turn, or for memory."),
+            ("requests_active", self.load.active, "Requests being answered."),
+            ("requests_waiting", self.load.waiting, "Requests waiting for their turn, or for memory."),
             ("requests_cancelled_total", self.cancelled, "Requests whose client left."),
             ("requests_failed_total", self.failed, "Answers that ended in an error."),
-            ("requests_set_aside_total", self.set_aside, "Times that an answer gave its memory to older ones."),
+            ("requests_set_aside_total", self.load.set_aside, "Times that an answer gave its memory to older ones."),
+            ("models_loaded", self.models, "Models in memory."),
             ("connections", self.connections, "Open connections."),
             ("connections_displaced_total", self.displaced, "Idle connections closed to make room for others."),
             ("prompt_tokens_total", self.prompt, "Tokens in the prompts of requests that have ended."),
@@ -83,7 +102,7 @@ impl Display for Counts {
             ("completion_tokens_total", self.written, "Tokens written."),
             ("drafted_tokens_total", self.drafted, "Tokens guessed ahead."),
             ("accepted_tokens_total", self.accepted, "Guesses that were right."),
-            ("cache_bytes", self.cache_bytes, "Memory held by the prompt cache."),
+            ("cache_bytes", self.load.cache_bytes, "Memory held by the prompt cache."),
             ("request_bytes", self.request_bytes, "Memory lent to bodies, their preparation and unsent replies."),
         ] {
             describe(out, name, if name.ends_with("_total") { "counter" } else { "gauge" }, help)?;

@@ -1,49 +1,71 @@
-//! OpenAI's API over HTTP.
+//! OpenAI's, Anthropic's and ollama's APIs over HTTP.
 //!
-//! One thread speaks HTTP, a few render and tokenize prompts, and one runs every answer through the model. [`serve`]
-//! runs a server until a signal comes, and [`Server`] is a handle to one that runs in the background.
+//! One thread speaks HTTP, a few render and tokenize prompts, and one for each model runs its answers. [`serve`] runs a
+//! server until a signal comes, and [`Server`] is a handle to one that runs in the background.
 
+// Connections.
+mod connections;
+mod occupancy;
+mod origins;
+mod socket;
+
+// A request's way through.
 mod answer;
 mod body;
-mod connections;
-mod error;
 mod fields;
+mod guard;
+mod intake;
+mod routes;
+mod send;
+mod worker;
+
+// The dialects, and what they have in common.
+mod anthropic;
+mod clock;
+mod dialect;
+mod error;
+mod llama_cpp;
+mod ollama;
+mod openai;
+mod page;
+mod reply;
+mod responses;
+mod stamp;
+mod tokens;
+mod trial;
+mod turn;
+mod verbatim;
+
+// The server as a whole.
 mod handle;
 mod log;
 mod metrics;
-mod occupancy;
-mod openai;
+mod models;
 mod options;
-mod origins;
-mod routes;
 mod service;
-mod socket;
 mod stopping;
-mod worker;
 
 use std::io;
 use std::net::TcpListener;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
 
 pub use self::handle::Server;
-#[doc(hidden)]
-pub use self::openai::RequestTrial;
-pub use self::options::ServerOptions;
-use self::service::Service;
+pub use self::options::{OnDemandOptions, ServerOptions};
+use self::service::{Service, Source};
 use self::stopping::{Phase, Switch};
-use self::worker::Worker;
-use crate::generate::Drawers;
+#[doc(hidden)]
+pub use self::trial::RequestTrial;
 use crate::{Error, Model, Result};
 
 /// Answers requests on `listener` until SIGTERM or Ctrl-C. It then takes no more, and returns when those that it has are
 /// answered, the time of grace is over, or a second signal comes. `draft` is a smaller model to speculate with.
 pub fn serve(model: Arc<Model>, draft: Option<&Model>, listener: TcpListener, options: &ServerOptions) -> Result<()> {
     let options = ServerOptions { stop_on_signals: true, ..options.clone() };
-    run(model, draft, listener, options, &Switch::default(), &|_| ())
+    run(Source::One { model, draft }, listener, options, &Switch::default(), &|_| ())
 }
 
 /// What a server tells its handle.
@@ -55,26 +77,16 @@ enum Milestone {
 
 /// A server's whole life. This thread speaks HTTP.
 fn run(
-    model: Arc<Model>,
-    draft: Option<&Model>,
+    source: Source<'_>,
     listener: TcpListener,
     options: ServerOptions,
     switch: &Switch,
     reached: &dyn Fn(Milestone),
 ) -> Result<()> {
-    let (jobs, arrivals) = mpsc::channel();
-    let service = Service::new(Arc::clone(&model), draft, options, jobs, switch.clone())?;
-    let worker = Worker::new(&model, draft, &service)?;
-    let runtime = runtime(service.budget.helpers).map_err(failed)?;
     std::thread::scope(|scope| {
-        let drawers = Drawers::start(scope, &model, service.budget.helpers)?;
         let (working, worker_ended) = oneshot::channel::<()>();
-        let work = move || {
-            worker.run(&arrivals, &drawers);
-            drop(working);
-        };
-        let worker = std::thread::Builder::new().name("widelane-model".into()).spawn_scoped(scope, work);
-        let worker = worker.map_err(failed)?;
+        let (service, worker) = Service::start(scope, source, options, switch.clone(), working)?;
+        let runtime = runtime(service.budget.helpers).map_err(failed)?;
         let served = runtime.block_on(listen(listener, service, worker_ended, reached));
         // A request that is still being prepared has nobody to answer, and is not waited for.
         runtime.shutdown_background();
@@ -108,7 +120,7 @@ async fn listen(
         () = connections::serve(listener, Arc::new(service)) => {}
         _ = &mut worker_ended => return Ok(()),
     }
-    // The sender of jobs went with the service, so the worker ends once the prompt cache is written.
+    // The service has been dropped, so each model's thread ends once its prompt cache is written.
     tokio::select! {
         _ = worker_ended => {}
         () = switch.reaches(Phase::AtOnce) => reached(Milestone::Abandoned),

@@ -1,9 +1,10 @@
 //! How a server is set up.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::EngineOptions;
 use crate::text::ChatTemplate;
+use crate::{EngineOptions, LoadOptions};
 
 /// Options for [`serve`](super::serve) and [`Server::start`](super::Server::start). Start from the default and set
 /// fields.
@@ -14,7 +15,7 @@ pub struct ServerOptions {
     pub name: Option<String>,
     /// A template in place of the one in the model's file.
     pub chat_template: Option<ChatTemplate>,
-    /// The bearer token that every request but `/health` must have.
+    /// The key that every request must have, except for `/health` and the chat page's own files.
     pub api_key: Option<String>,
     /// The origins, such as `https://example.com`, of web pages that may call the server, besides those of localhost.
     /// `*` is every page.
@@ -55,5 +56,24 @@ impl Default for ServerOptions {
             stop_on_signals: false,
             engine: EngineOptions::default(),
         }
+    }
+}
+
+/// Options for [`Server::start_on_demand`](super::Server::start_on_demand). Start from the default and set fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct OnDemandOptions {
+    /// How each model is loaded. The limit on memory is for the whole server, and the context is the most that any
+    /// model gets.
+    pub load: LoadOptions,
+    /// The GGUF file for requests that name no model. It need not be in the cache.
+    pub default_model: Option<PathBuf>,
+    /// How long a model stays loaded with no request. Default 5 minutes.
+    pub unload_after: Duration,
+}
+
+impl Default for OnDemandOptions {
+    fn default() -> Self {
+        Self { load: LoadOptions::default(), default_model: None, unload_after: Duration::from_secs(300) }
     }
 }

@@ -130,7 +130,7 @@ fn machine_name() -> Option<String> {
 /// The answer to a browser that asks what an allowed page may send.
 pub fn preflight(asked: &HeaderMap) -> Response {
     let fixed = [
-        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST"),
+        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST, DELETE"),
         (header::ACCESS_CONTROL_MAX_AGE, PREFLIGHT_SECONDS),
         // Chrome asks this for a public site's page.
         (HeaderName::from_static("access-control-allow-private-network"), "true"),

@@ -1,40 +1,54 @@
-//! The paths, and what is checked before a request reaches any of them.
+//! The paths.
 
-use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::body::Bytes;
 use axum::extract::{Path, Request, State};
-use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
-use axum::middleware::{self, Next};
-use axum::response::sse::{self, KeepAlive, Sse};
+use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
-use futures_util::{StreamExt, stream};
+use axum::{Json, Router, middleware};
+use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
-use super::answer::{Answer, Parsed, off_this_thread};
-use super::error::{ApiError, ApiResult, Reason};
-use super::log::Line;
-use super::openai::{self, Endpoint, Reply};
-use super::origins::{self, Caller};
+use super::answer::Answer;
+use super::dialect::{Dialect, Endpoint};
+use super::error::{ApiError, ApiResult};
+use super::intake::off_this_thread;
+use super::models::{Entry, InUse, Models};
 use super::service::Service;
-use crate::generate::Lease;
-
-/// A whole reply that holds more memory than this is turned into JSON away from the thread that speaks HTTP.
-const LARGE_REPLY: u64 = 4 << 20;
+use super::stopping::Phase;
+use super::{anthropic, guard, ollama, openai, page, send, tokens};
 
 type Shared = State<Arc<Service>>;
 
 pub fn router(service: Arc<Service>) -> Router {
-    Router::new()
-        .route("/v1/chat/completions", post(|service, request| complete(service, Endpoint::Chat, request)))
-        .route("/v1/completions", post(|service, request| complete(service, Endpoint::Completions, request)))
+    let mut router = page::routes();
+    for (path, endpoint) in Endpoint::PATHS {
+        router = router.route(path, post(move |service, request| answer(service, endpoint, request)));
+    }
+    for (path, endpoint) in
+        [("/v1/messages/count_tokens", Endpoint::Messages), ("/v1/responses/input_tokens", Endpoint::Responses)]
+    {
+        let count =
+            move |State(service): Shared, request| async move { tokens::count(&service, endpoint, request).await };
+        router = router.route(path, post(count));
+    }
+    router
+        .route("/v1/responses/{id}", get(stored_response).delete(forget_response))
+        .route("/tokenize", post(async |State(service): Shared, request| tokens::tokenize(&service, request).await))
+        .route("/detokenize", post(async |State(service): Shared, request| tokens::detokenize(&service, request).await))
+        .route("/tokenizer_info", get(tokenizer_info))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
+        .route("/api/tags", get(async |State(service): Shared| ollama::tags(&service).await.map(Json)))
+        .route("/api/ps", get(async |State(service): Shared| ollama::running(&service).await.map(Json)))
+        .route(
+            "/api/show",
+            post(async |State(service): Shared, request| ollama::show(&service, request).await.map(Json)),
+        )
+        .route("/api/version", get(async || Json(ollama::version())))
+        .route("/api/pull", post(async || ollama::no_pulling()))
+        .route("/kernels", get(kernels))
         .route("/health", get(async || Json(json!({ "status": "ok" }))))
         .route("/metrics", get(metrics))
         .fallback(async |uri: Uri| {
@@ -42,129 +56,83 @@ pub fn router(service: Arc<Service>) -> Router {
             ApiError::new(StatusCode::NOT_FOUND, message).with_reason("there is no such path")
         })
         .method_not_allowed_fallback(async || {
-            let remedy = "use POST for completions, and GET for the rest";
+            let remedy = "use POST to send a body, and GET for the rest";
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, remedy).with_reason(remedy)
         })
-        .layer(middleware::from_fn_with_state(Arc::clone(&service), guard))
-        .layer(middleware::from_fn_with_state(Arc::clone(&service), log_and_count))
+        .layer(middleware::from_fn_with_state(Arc::clone(&service), unless_cut_off))
+        .layer(middleware::from_fn_with_state(Arc::clone(&service), guard::admit))
+        .layer(middleware::from_fn_with_state(Arc::clone(&service), guard::record))
         .with_state(service)
 }
 
-async fn log_and_count(State(service): Shared, mut request: Request, next: Next) -> Response {
-    let line = Line::new(&request);
-    request.extensions_mut().insert(line.clone());
-    let mut response = next.run(request).await;
-    line.set_status(response.status());
-    if let Some(Reason(reason)) = response.extensions_mut().remove() {
-        line.set_outcome(reason);
+/// Ends any request that has no response yet when the time of grace is over.
+async fn unless_cut_off(State(service): Shared, request: Request, next: middleware::Next) -> Response {
+    tokio::select! {
+        response = next.run(request) => response,
+        () = service.switch.reaches(Phase::CuttingOff) => ApiError::stopping().into_response(),
     }
-    *service.metrics.lock().responses.entry(response.status().as_u16()).or_default() += 1;
-    response
 }
 
-/// Refuses a request that lacks the key, or a foreign page where there is no key to keep it out.
-async fn guard(State(service): Shared, request: Request, next: Next) -> Response {
-    let (headers, key) = (request.headers(), service.options.api_key.as_deref());
-    let is_preflight = request.method() == Method::OPTIONS && headers.contains_key(header::ORIGIN);
-    let (caller, is_health) = (service.origins.caller(headers), request.uri().path() == "/health");
-    let mut response = match caller {
-        Caller::AllowedPage(_) if is_preflight => origins::preflight(headers),
-        Caller::ForeignPage if is_preflight || (key.is_none() && !is_health) => foreign_page().into_response(),
-        _ if is_health || key.is_none_or(|key| bears_key(headers, key)) => next.run(request).await,
-        _ => ApiError::new(StatusCode::UNAUTHORIZED, "send the server's API key as a bearer token")
-            .with_code("invalid_api_key")
-            .with_reason("the API key is missing or wrong")
-            .into_response(),
-    };
-    if let Caller::AllowedPage(origin) = caller {
-        origins::share_with(origin, &mut response);
+async fn answer(State(service): Shared, endpoint: Endpoint, request: Request) -> ApiResult<Response> {
+    let answer = Answer::start(&service, endpoint, request).await?;
+    if answer.streams { Ok(send::streamed(answer, service.options.keep_alive)) } else { send::whole(answer).await }
+}
+
+async fn stored_response(State(service): Shared, Path(id): Path<String>) -> ApiResult<impl IntoResponse> {
+    Ok(([(header::CONTENT_TYPE, "application/json")], service.store.response(&id)?.json.clone()))
+}
+
+async fn forget_response(State(service): Shared, Path(id): Path<String>) -> ApiResult<Json<Value>> {
+    service.store.forget(&id)?;
+    Ok(Json(json!({ "id": id, "object": "response", "deleted": true })))
+}
+
+async fn models(State(service): Shared, uri: Uri, headers: HeaderMap) -> ApiResult<Json<Value>> {
+    let dialect = Dialect::of(uri.path(), &headers);
+    let models: Vec<_> = service.models.list().await?.iter().map(|entry| describe(&service, entry, dialect)).collect();
+    Ok(Json(match dialect {
+        Dialect::Anthropic => anthropic::page_of(models),
+        _ => json!({ "object": "list", "data": models }),
+    }))
+}
+
+async fn model(
+    State(service): Shared,
+    Path(name): Path<String>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> ApiResult<Json<Value>> {
+    let entry = service.models.find(Some(&name)).await?;
+    if matches!(service.models, Models::One(_)) && name != entry.name {
+        let message = format!("the only model is {}", entry.name);
+        return Err(ApiError::new(StatusCode::NOT_FOUND, message).with_code("model_not_found"));
     }
-    response
+    Ok(Json(describe(&service, &entry, Dialect::of(uri.path(), &headers))))
 }
 
-fn bears_key(headers: &HeaderMap, key: &str) -> bool {
-    let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-    // Comparing digests tells nothing of the key by the time that it takes.
-    given.is_some_and(|given| Sha256::digest(given) == Sha256::digest(key))
+/// A model's context is known only while it is loaded.
+fn describe(service: &Service, entry: &Entry, dialect: Dialect) -> Value {
+    let context = service.models.loaded().iter().find(|loaded| loaded.entry.name == entry.name).map(|it| it.context);
+    if dialect == Dialect::Anthropic { anthropic::model(entry, context) } else { openai::model(entry, context) }
 }
 
-fn foreign_page() -> ApiError {
-    let reason = "the request is from another site's page, which needs --allow-origin";
-    ApiError::new(StatusCode::FORBIDDEN, reason).with_code("origin_not_allowed").with_reason(reason)
+/// The model that `?model=` names, for a path that takes no body.
+async fn queried_model(service: &Service, uri: &Uri) -> ApiResult<InUse> {
+    let name = uri.query().unwrap_or_default().split('&').find_map(|pair| pair.strip_prefix("model="));
+    service.models.acquire(name.map(|name| percent_decode_str(name).decode_utf8_lossy()).as_deref(), None).await
 }
 
-async fn models(State(service): Shared) -> Json<Value> {
-    Json(json!({ "object": "list", "data": [service.served.description()] }))
+async fn tokenizer_info(State(service): Shared, uri: Uri) -> ApiResult<Json<Value>> {
+    tokens::tokenizer_info(&*queried_model(&service, &uri).await?).map(Json)
 }
 
-async fn model(State(service): Shared, Path(name): Path<String>) -> ApiResult<Json<Value>> {
-    if name == service.served.name {
-        return Ok(Json(service.served.description()));
-    }
-    let message = format!("the only model is {}", service.served.name);
-    Err(ApiError::new(StatusCode::NOT_FOUND, message).with_code("model_not_found"))
+async fn kernels(State(service): Shared, uri: Uri) -> ApiResult<Json<Value>> {
+    let model = queried_model(&service, &uri).await?;
+    off_this_thread(move || model.kernels().map(Json)).await
 }
 
 async fn metrics(State(service): Shared) -> impl IntoResponse {
     let (budget, mut counts) = (&service.budget, service.metrics.lock());
     counts.request_bytes = (budget.bodies.lent() + budget.preparing.lent() + budget.replies.lent()) as usize;
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], counts.to_string())
-}
-
-async fn complete(State(service): Shared, endpoint: Endpoint, request: Request) -> ApiResult<Response> {
-    let unknown = Arc::clone(&service.unknown_fields);
-    let parse = move |body: &[u8]| {
-        let (request, manner) = openai::parse(endpoint, body, &unknown)?;
-        Ok(Parsed { request, streams: manner.stream, manner })
-    };
-    let (answer, manner) = Answer::start(&service, request, parse).await?;
-    let reply = Reply::new(manner, &service.served.name);
-    if answer.streams() {
-        return Ok(streamed_reply(answer, reply, service.options.keep_alive));
-    }
-    whole_reply(answer, reply).await
-}
-
-async fn whole_reply(mut answer: Answer, mut reply: Reply) -> ApiResult<Response> {
-    while !answer.has_ended() {
-        reply.push(answer.next().await?);
-    }
-    let json = move || Ok(reply.finish().pop().unwrap_or_default().to_string());
-    let json = if answer.unsent.bytes() > LARGE_REPLY { off_this_thread(json).await } else { json() }?;
-    answer.unsent.set(json.capacity() as u64);
-    let body = Bytes::from_owner(Unsent { json, _memory: Arc::clone(&answer.unsent) });
-    Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
-}
-
-/// A reply that stays in the budget until the client has read it.
-struct Unsent {
-    json: String,
-    _memory: Arc<Lease>,
-}
-
-impl AsRef<[u8]> for Unsent {
-    fn as_ref(&self) -> &[u8] {
-        self.json.as_bytes()
-    }
-}
-
-fn streamed_reply(answer: Answer, reply: Reply, keep_alive: Duration) -> Response {
-    let opening = reply.opening();
-    let chunks = stream::unfold(Some((answer, reply)), |state| async {
-        let (mut answer, mut reply) = state?;
-        match answer.next().await {
-            Ok(events) => reply.push(events),
-            Err(error) => return Some((vec![error.body()], None)),
-        }
-        if answer.has_ended() {
-            return Some((reply.finish(), None));
-        }
-        Some((Vec::from_iter(reply.chunk()), Some((answer, reply))))
-    });
-    let data = stream::iter(opening).chain(chunks.flat_map(stream::iter)).map(|chunk| chunk.to_string());
-    let data = data.chain(stream::iter(["[DONE]".to_owned()]));
-    let events = Sse::new(data.map(|data| Ok::<_, Infallible>(sse::Event::default().data(data))));
-    let events = events.keep_alive(KeepAlive::new().interval(keep_alive).text("keep-alive"));
-    ([("x-accel-buffering", "no")], events).into_response()
 }

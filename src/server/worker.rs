@@ -1,17 +1,17 @@
-//! The thread that runs the model: it admits requests between passes, and drops those whose clients have gone.
+//! The thread that runs a model: it admits requests between passes, and drops those whose clients have gone.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::metrics::Metrics;
-use super::occupancy::Occupied;
-use super::service::Service;
+use super::intake::Place;
+use super::metrics::{Load, Metrics};
+use super::models::{InUse, Setup};
+use super::reply::Times;
 use crate::generate::{Drawers, Generator, Lease, Piece, Scheduler, Stream, Work, catching_panics};
 use crate::{Error, FinishReason, Model, Result};
 
@@ -21,27 +21,33 @@ const LONGEST_CHUNK: usize = 256;
 /// The longest wait for tokens that are drawn under a grammar. A stream that is later misses passes until it is back.
 const LONGEST_WAIT_FOR_DRAWS: Duration = Duration::from_millis(10);
 
+pub enum Order {
+    Answer(Box<Job>),
+    /// Changes the memory for sequences. `done` is dropped once no more than that is held.
+    SetRoom {
+        bytes: u64,
+        done: Sender<()>,
+    },
+    /// Ends the thread once it has no answer left to write.
+    Finish,
+}
+
 pub struct Job {
     pub generator: Generator,
     pub client: Client,
 }
 
 pub struct Client {
+    /// Which of its request's answers this is.
+    pub choice: usize,
     /// It never fills, so a slow reader holds up nobody. `unsent` bounds what is in it.
-    pub deliveries: UnboundedSender<Delivery>,
+    pub deliveries: UnboundedSender<(usize, Delivery)>,
     pub arrived: Instant,
-    pub place: Place,
+    /// What all the request's choices hold, until the last has ended.
+    pub held: Arc<(Place, InUse)>,
     pub unsent: Arc<Lease>,
     /// What each token adds to `unsent`.
     pub token_bytes: u64,
-}
-
-/// What a request holds from the arrival of its body until its answer ends.
-pub struct Place {
-    pub _permit: OwnedSemaphorePermit,
-    pub _connection: Occupied,
-    /// For what it keeps of its preparation, once that is over.
-    pub memory: Option<Lease>,
 }
 
 pub enum Delivery {
@@ -55,7 +61,8 @@ pub enum Delivery {
 
 pub struct Ending {
     pub reason: Result<FinishReason>,
-    pub written: usize,
+    pub stop_string: Option<String>,
+    pub times: Times,
     pub work: Work,
 }
 
@@ -82,37 +89,42 @@ pub struct Worker<'m> {
     /// By order of arrival.
     slots: BTreeMap<u64, Slot>,
     admitted: u64,
+    is_finishing: bool,
+    /// What the metrics count for this model.
+    reported: Load,
 }
 
 impl<'m> Worker<'m> {
-    pub fn new(model: &'m Model, draft: Option<&'m Model>, service: &Service) -> Result<Self> {
-        let mut scheduler = Scheduler::new(model, draft, &service.options.engine)?;
+    pub fn new(model: &'m Model, draft: Option<&'m Model>, room: u64, setup: &Setup) -> Result<Self> {
+        let mut scheduler = Scheduler::new(model, draft, &setup.options.engine)?;
         if !model.streams_weights() {
             scheduler.chunk = scheduler.chunk.min(LONGEST_CHUNK);
         }
-        scheduler.room = service.budget.contexts;
+        scheduler.room = room;
         scheduler.leaves_grammars_undrawn = true;
-        let parallel = service.options.parallel;
+        setup.metrics.lock().models += 1;
         Ok(Self {
             model,
             scheduler,
-            metrics: Arc::clone(&service.metrics),
-            parallel,
-            assured_unsent_bytes: service.budget.replies.capacity() / 16 / parallel as u64,
+            metrics: Arc::clone(&setup.metrics),
+            parallel: setup.options.parallel,
+            assured_unsent_bytes: setup.assured_unsent_bytes,
             queue: VecDeque::new(),
             slots: BTreeMap::new(),
             admitted: 0,
+            is_finishing: false,
+            reported: Load::default(),
         })
     }
 
-    /// Returns when no more jobs can arrive and none is left.
-    pub fn run(mut self, arrivals: &Receiver<Job>, drawers: &Drawers) {
+    /// Returns when it has been told to finish, or no more orders can arrive, and no job is left.
+    pub fn run(mut self, orders: &Receiver<Order>, drawers: &Drawers) {
         loop {
             if self.slots.is_empty() && self.queue.is_empty() {
-                let Ok(job) = arrivals.recv() else { return };
-                self.queue.push_back(job);
+                let Some(order) = (!self.is_finishing).then(|| orders.recv().ok()).flatten() else { return };
+                self.obey(order);
             }
-            self.queue.extend(arrivals.try_iter());
+            orders.try_iter().for_each(|order| self.obey(order));
             self.admit();
             self.step();
             self.draw_under_grammars(drawers);
@@ -121,12 +133,24 @@ impl<'m> Worker<'m> {
         }
     }
 
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Answer(job) => self.queue.push_back(*job),
+            Order::SetRoom { bytes, done } => {
+                let (scheduler, mut streams) = self.streams_at_hand();
+                scheduler.set_room(bytes, &mut streams);
+                drop(done);
+            }
+            Order::Finish => self.is_finishing = true,
+        }
+    }
+
     fn admit(&mut self) {
         let before = self.queue.len();
         self.queue.retain(|job| !job.client.deliveries.is_closed());
         self.metrics.lock().cancelled += before - self.queue.len();
         while self.slots.len() < self.parallel
-            && let Some(Job { generator, client }) = self.queue.pop_front()
+            && let Some(Job { generator, client }) = self.next_job()
         {
             let stream = Some(Box::new(Stream::new(self.model, generator, self.model.sequence())));
             let slot = Slot { client, stream, claim: 0, draws_slowly: false, handed_over: Instant::now() };
@@ -136,12 +160,25 @@ impl<'m> Worker<'m> {
         self.report_load();
     }
 
-    fn step(&mut self) {
+    /// The oldest of those whose requests have the fewest slots, so that a list of prompts holds up no other request.
+    fn next_job(&mut self) -> Option<Job> {
+        let slots_of =
+            |job: &Job| self.slots.values().filter(|slot| Arc::ptr_eq(&slot.client.held, &job.client.held)).count();
+        let next = (0..self.queue.len()).min_by_key(|&index| slots_of(&self.queue[index]))?;
+        self.queue.remove(next)
+    }
+
+    /// The scheduler, and the streams that are not with the drawers.
+    fn streams_at_hand(&mut self) -> (&mut Scheduler<'m>, Vec<&mut Stream>) {
         let away = self.slots.values().filter(|slot| slot.stream.is_none());
         self.scheduler.claimed_elsewhere = away.map(|slot| slot.claim).sum();
-        let mut streams: Vec<_> = self.slots.values_mut().filter_map(|slot| slot.stream.as_deref_mut()).collect();
+        (&mut self.scheduler, self.slots.values_mut().filter_map(|slot| slot.stream.as_deref_mut()).collect())
+    }
+
+    fn step(&mut self) {
+        let (scheduler, mut streams) = self.streams_at_hand();
         if !streams.is_empty() {
-            self.scheduler.step(&mut streams);
+            scheduler.step(&mut streams);
         }
     }
 
@@ -173,10 +210,12 @@ impl<'m> Worker<'m> {
                 continue;
             }
             let tokens = pieces.iter().filter(|piece| piece.id.is_some()).count();
-            self.metrics.lock().add_tokens(tokens, (tokens == generator.written()).then(|| client.arrived.elapsed()));
-            let bytes = tokens as u64 * client.token_bytes;
+            let are_first = tokens > 0 && tokens == generator.written();
+            self.metrics.lock().add_tokens(tokens, are_first.then(|| client.arrived.elapsed()));
+            let scored = pieces.iter().filter(|piece| piece.scores_prompt()).count();
+            let bytes = (tokens + scored) as u64 * client.token_bytes;
             if bytes == 0 || client.unsent.try_grow(bytes, self.assured_unsent_bytes) {
-                let _ = client.deliveries.send(Delivery::Pieces { pieces, bytes });
+                let _ = client.deliveries.send((client.choice, Delivery::Pieces { pieces, bytes }));
             } else {
                 let source = io::Error::other("stream it and read it as it comes, or ask for fewer logprobs");
                 generator.ending = Some(Err(Error::Io { context: "the reply has outgrown its memory".into(), source }));
@@ -197,20 +236,35 @@ impl<'m> Worker<'m> {
             });
             kept.unwrap_or_else(|error| tracing::warn!("cannot add to the prompt cache: {error}"));
             let reason = stream.generator.ending.take().unwrap_or(Ok(FinishReason::Cancelled));
-            let ending = Ending { reason, written: stream.generator.written(), work: stream.work };
+            let (stop_string, taken) = (stream.generator.stop_string().map(str::to_owned), stream.made.elapsed());
+            let reading = stream.work.prefill_time.unwrap_or(taken);
+            let times = Times { waiting: stream.made - client.arrived, reading, writing: taken - reading };
+            let ending = Ending { reason, stop_string, times, work: stream.work };
             self.report_load();
             self.metrics.lock().add_answer(&ending, stream.generator.prompt().len(), client.arrived.elapsed());
             // The place is free before the client hears, so its next request cannot be refused for want of it.
-            drop((stream, client.place));
-            let _ = client.deliveries.send(Delivery::End(ending));
+            drop((stream, client.held));
+            let _ = client.deliveries.send((client.choice, Delivery::End(ending)));
         }
     }
 
-    fn report_load(&self) {
+    fn report_load(&mut self) {
         let streams = self.slots.values().filter_map(|slot| slot.stream.as_ref());
         let without_room = streams.filter(|stream| stream.is_waiting_for_room()).count();
+        let load = Load {
+            active: self.slots.len() - without_room,
+            waiting: self.queue.len() + without_room,
+            cache_bytes: self.scheduler.cache_bytes(),
+            set_aside: self.scheduler.times_set_aside,
+        };
+        self.metrics.lock().replace_load(std::mem::replace(&mut self.reported, load), load);
+    }
+}
+
+impl Drop for Worker<'_> {
+    fn drop(&mut self) {
         let mut counts = self.metrics.lock();
-        (counts.active, counts.waiting) = (self.slots.len() - without_room, self.queue.len() + without_room);
-        (counts.cache_bytes, counts.set_aside) = (self.scheduler.cache_bytes(), self.scheduler.times_set_aside);
+        counts.replace_load(self.reported, Load { set_aside: self.reported.set_aside, ..Load::default() });
+        counts.models -= 1;
     }
 }

@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import openai
 import pytest
-from made_up import reciting, write_model
+from made_up import THINKS, reciting, write_model
 
 BINARY = os.environ["WIDELANE_BINARY"]
 REAL_MODEL = os.environ.get("WIDELANE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0")
@@ -48,11 +48,26 @@ def write_scripted_model(path):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, log=None):
-    """A client of a new server. Once it has stopped, `log` has the lines of its standard error."""
+def serving(model, *flags, log=None, processes=None):
+    """A client of a new server. Once it has stopped, `log` has the lines of its standard error.
+
+    Its process is added to `processes`.
+    """
     log = [] if log is None else log
-    command = [BINARY, "serve", "-m", model, "--port", "0", "--api-key", "secret", "--widest", *flags]
+    command = [
+        BINARY,
+        "serve",
+        *(["-m", model] if model else []),
+        "--port",
+        "0",
+        "--api-key",
+        "secret",
+        "--widest",
+        *flags,
+    ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        if processes is not None:
+            processes.append(server)
         try:
             for line in server.stderr:
                 if line.startswith("listening on "):
@@ -101,4 +116,13 @@ def scripted_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def scripted(scripted_model):
     with serving(scripted_model, "--max-body", "10000") as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """Its model reasons, says something, and calls a tool."""
+    call = ["<tool_call>\n", CALL[:-7], CALL[-7:], "\n</tool_call>"]
+    script = ["<think>", "Two and", " two.", "</think>", "Let me", " look.", *call]
+    with serving(reciting(tmp_path_factory.mktemp("model") / "agent.gguf", script, THINKS), "-t", "1") as client:
         yield client

@@ -1,5 +1,7 @@
 """Made-up models whose answers are known, and small templates in the manner of real families'."""
 
+import json
+
 import numpy as np
 from gguf.gguf_writer import GGUFWriter
 
@@ -30,13 +32,19 @@ PLAIN = template()
 THINKS = template(JSON_CALL, "{{ '<think></think>\\n' if enable_thinking is false }}")
 # This one finds its reasoning opened by the prompt, and writes calls as XML.
 MADE_TO_THINK = template(XML_CALL, "{{ '<think></think>\\n' if enable_thinking is false else '<think>\\n' }}")
+# A call that goes wrong only once a stream has begun to send it.
+BROKEN_CALL = ['<tool_call>\n{"name": "weather", "arguments": {"city": "', "Llanfair" * 20, '" oops}}\n</tool_call>']
 
 
-def write_model(path, tokens, kinds, embedding, head, chat_template, keys=None):
+def json_call(name="lamp", **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def write_model(path, tokens, kinds, embedding, head, chat_template, keys=None, context=2048):
     """A llama whose layer adds nothing, so that the head alone maps each token to the next."""
     width = head.shape[1]
     writer = GGUFWriter(path, "llama")
-    writer.add_context_length(2048)
+    writer.add_context_length(context)
     writer.add_embedding_length(width)
     writer.add_block_count(1)
     writer.add_feed_forward_length(32)
@@ -67,7 +75,7 @@ def write_model(path, tokens, kinds, embedding, head, chat_template, keys=None):
     writer.close()
 
 
-def reciting(path, script, chat_template, control=(), fallback=None, after=None, keys=None):
+def reciting(path, script, chat_template, control=(), fallback=None, after=None, **options):
     """A model that answers with the pieces of `script`, which are tokens 257 on, and then ends.
 
     Those in `control` are control tokens. Where the next piece is barred, it takes `fallback` if it can, and ends.
@@ -94,5 +102,5 @@ def reciting(path, script, chat_template, control=(), fallback=None, after=None,
     for steps in scripts:
         for piece, following in zip(steps, [*steps[1:], END], strict=True):
             head[tokens.index(following), state(piece)] = 8
-    write_model(path, tokens, kinds, embedding, head, chat_template, keys)
+    write_model(path, tokens, kinds, embedding, head, chat_template, **options)
     return path

@@ -7,7 +7,7 @@ import agents
 import openai
 import pydantic
 import pytest
-from made_up import JSON_CALL, MADE_TO_THINK, PLAIN, THINKS, template
+from made_up import JSON_CALL, MADE_TO_THINK, PLAIN, THINKS, json_call, template
 from test_api import arguments, both_ways, chat
 
 ANY_OBJECT = {"type": "json_object"}
@@ -18,10 +18,6 @@ def tool(strict=False, **properties):
     if strict:
         parameters |= {"required": list(parameters["properties"]), "additionalProperties": False}
     return {"type": "function", "function": {"name": "lamp", "parameters": parameters, "strict": strict}}
-
-
-def json_call(name="lamp", **values):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': values})}\n</tool_call>"
 
 
 class Report(pydantic.BaseModel):

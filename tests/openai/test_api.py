@@ -209,7 +209,7 @@ def test_reasoning_is_set_apart_and_is_free_of_the_schema(scripted):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("n", 2),
+        ("n", 0),
         ("audio", {"voice": "alloy"}),
         ("functions", [WEATHER["function"]]),
         ("reasoning_effort", 3),

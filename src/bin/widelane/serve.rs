@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use widelane::server::{Server, ServerOptions};
+use widelane::server::{OnDemandOptions, Server, ServerOptions};
 
 pub use self::log::Log;
 use crate::engine_flags::EngineFlags;
@@ -22,7 +22,7 @@ pub struct Args {
     /// The port; 0 takes any that is free
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// The bearer token that every request but /health must have
+    /// The key that requests must send, as a bearer token or as x-api-key
     #[arg(long, env = "WIDELANE_API_KEY", hide_env_values = true, value_parser = api_key)]
     api_key: Option<String>,
     /// Let this site's pages, such as https://example.com, call the server, as localhost's can; * is any. May be repeated
@@ -31,6 +31,12 @@ pub struct Args {
     /// The model's name in replies [default: that of its file]
     #[arg(long)]
     name: Option<String>,
+    /// Serve every cached model by name, each loaded when it is asked for; -m is then for requests that name none
+    #[arg(long, conflicts_with_all = ["name", "draft", "chat_template_file"])]
+    models: bool,
+    /// With --models, how long a model stays loaded with no request
+    #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = seconds, requires = "models")]
+    unload_after: Duration,
     /// How many answers are written at once
     #[arg(long, default_value_t = ServerOptions::default().parallel, value_parser = at_least_one)]
     parallel: usize,
@@ -40,7 +46,7 @@ pub struct Args {
     /// The largest request; a larger gets 413
     #[arg(long, value_name = "BYTES", default_value_t = ServerOptions::default().body_bytes)]
     max_body: usize,
-    /// How long a stream may be silent before a comment is sent
+    /// How long a stream may be silent before something is sent to keep it open
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds)]
     keep_alive: Duration,
     /// How long a client may neither send nor read before its connection is closed
@@ -81,9 +87,20 @@ pub fn main(args: Args) -> Outcome {
             args.host, args.port
         ))
     })?;
+    if args.models {
+        let mut models = OnDemandOptions::default();
+        (models.load, models.unload_after) = (args.model.options(), args.unload_after);
+        models.default_model = args.model.model.is_some().then(|| args.model.path()).transpose()?;
+        let _log = start_log()?;
+        return Ok(Server::start_on_demand(&models, listener, &options)?.wait()?);
+    }
     let model = args.model.load()?;
     options.chat_template = template.compile(model.file().metadata())?;
     let draft = args.engine.load_draft(&model)?;
-    let _log = log::Queue::start().map_err(|error| Failure::Error(format!("cannot start the log: {error}")))?;
+    let _log = start_log()?;
     Ok(Server::start(Arc::new(model), draft.map(Arc::new), listener, &options)?.wait()?)
+}
+
+fn start_log() -> Outcome<log::Queue> {
+    log::Queue::start().map_err(|error| Failure::Error(format!("cannot start the log: {error}")))
 }

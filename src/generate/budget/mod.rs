@@ -1,13 +1,15 @@
-//! Dividing the memory that is left once a model is loaded among all that requests can fill.
+//! Dividing a server's memory among all that requests can fill.
 //!
 //! A request borrows from `bodies`, then from `preparing`, and then waits for room among the contexts. Whoever holds a
 //! later part never waits for an earlier one, and the oldest answer always has room, so there is no deadlock. The parts
 //! are fixed because the heap and the KV cache's slabs cannot hand memory to each other on limits.
 
 mod account;
+mod share;
 
 pub(crate) use self::account::{Account, Lanes, Lease};
-use super::scheduler::Footprint;
+pub(crate) use self::share::Share;
+use super::scheduler::{Footprint, logits_bytes};
 use crate::report::MemoryNeed;
 use crate::{Model, Result, heap};
 
@@ -38,13 +40,19 @@ pub(crate) struct RequestLimits {
     pub body_bytes: usize,
 }
 
+/// The memory for one model's sequences.
+#[derive(Clone, Copy)]
+pub(crate) struct Contexts {
+    /// For the sequences of answers. Caches have what those leave.
+    pub bytes: u64,
+    /// The most tokens in one of them.
+    pub longest: usize,
+}
+
+/// The memory for requests, whichever model they are for.
 pub(crate) struct Budget {
     /// The sum of the parts, or `None` where the system does not tell what is free.
     pub total: Option<u64>,
-    /// For the sequences of answers. Caches have what those leave.
-    pub contexts: u64,
-    /// The longest sequence that fits there.
-    pub context: usize,
     /// For connections' buffers.
     pub connections: u64,
     /// For bodies, from their arrival until they are parsed.
@@ -58,35 +66,55 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub fn new(model: &Model, draft: Option<&Model>, limits: &RequestLimits) -> Result<Self> {
+    /// Divides what is left beside a server's only model.
+    pub fn beside(model: &Model, draft: Option<&Model>, limits: &RequestLimits) -> Result<(Self, Contexts)> {
         let (known, footprint) = (usable_bytes(model, draft)?, Footprint { model, draft });
         let usable = known.unwrap_or(u64::MAX);
-        let helpers = (usable / (400 * MEGABYTE)).clamp(2, 8);
+        let helpers = helpers_within(usable);
         let grammars = helpers * GRAMMAR_BYTES + model.vocabulary() as u64 * TRIE_BYTES;
-        // Stacks are hardly touched, so they count only where address space does.
-        let stacks = if heap::has_address_limit() { STACK_BYTES + helpers * HELPER_STACK_BYTES } else { 0 };
-        let usable = usable.saturating_sub(grammars + stacks).saturating_sub(footprint.of_logits(limits.parallel));
+        let logits = logits_bytes(model.vocabulary(), limits.parallel);
+        let usable = usable.saturating_sub(grammars + stack_bytes(helpers)).saturating_sub(logits);
 
         let promised = model.options().context.unwrap_or(LEAST_CONTEXT).min(model.context());
         let left_by = |context| usable.saturating_sub(footprint.of_sequence(context));
         let for_requests = left_by(model.context()).clamp(usable / 8, usable / 4).min(left_by(promised));
-        let sixteenth = for_requests.max(LEAST_FOR_REQUESTS) / 16;
+        let budget = Self::of_parts(for_requests, known.is_some(), helpers, limits);
+        let bytes = usable.saturating_sub(budget.total.unwrap_or(0)).max(footprint.of_sequence(promised));
+        Ok((budget, Contexts { bytes, longest: footprint.longest_within(bytes) }))
+    }
+
+    /// Takes the requests' part of `memory` before any model is loaded, and returns it with the room left for models.
+    pub fn before_models(memory: Option<u64>, limits: &RequestLimits) -> (Self, u64) {
+        let usable = memory.unwrap_or(u64::MAX);
+        let helpers = helpers_within(usable);
+        let budget = Self::of_parts(usable / 16, memory.is_some(), helpers, limits);
+        let taken = budget.total.unwrap_or(0) + helpers * GRAMMAR_BYTES + stack_bytes(helpers);
+        (budget, usable.saturating_sub(taken))
+    }
+
+    fn of_parts(bytes: u64, is_known: bool, helpers: u64, limits: &RequestLimits) -> Self {
+        let sixteenth = bytes.max(LEAST_FOR_REQUESTS) / 16;
         let large_bodies = limits.body_bytes.saturating_mul(limits.places.min(MOST_LARGE_BODIES) + 1) as u64;
         let bodies = (3 * sixteenth).min(large_bodies.max(MEGABYTE));
         let [connections, preparing, replies] = [1, 8, 4].map(|parts| (parts * sixteenth).min(LARGEST_PART));
-        let requests = connections + bodies + preparing + replies;
-        let contexts = usable.saturating_sub(requests).max(footprint.of_sequence(promised));
-        Ok(Self {
-            total: known.map(|_| requests + contexts),
-            contexts,
-            context: footprint.longest_within(contexts),
+        Self {
+            total: is_known.then_some(connections + bodies + preparing + replies),
             connections,
             bodies: Lanes::new(bodies),
             preparing: Lanes::new(preparing),
             replies: Account::new(replies),
             helpers: helpers as usize,
-        })
+        }
     }
+}
+
+fn helpers_within(usable: u64) -> u64 {
+    (usable / (400 * MEGABYTE)).clamp(2, 8)
+}
+
+/// Stacks are hardly touched, so they count only where address space does.
+fn stack_bytes(helpers: u64) -> u64 {
+    if heap::has_address_limit() { STACK_BYTES + helpers * HELPER_STACK_BYTES } else { 0 }
 }
 
 /// What the model's plan left, or what is free now that the tokenizer and any draft model are loaded, if that is less.

@@ -8,7 +8,7 @@ mod tests;
 
 use std::time::Duration;
 
-pub(super) use self::room::Footprint;
+pub(super) use self::room::{Footprint, logits_bytes, sequence_bytes};
 use super::cache::PrefixCache;
 use super::disk::DiskCache;
 use super::draft::Drafter;
@@ -21,6 +21,8 @@ use crate::{Error, Model, Result, Sequence};
 const CHUNK_BESIDE_ANSWERS: usize = 64;
 /// Each guess takes a row of logits, so this bounds their memory.
 const MOST_GUESSES_IN_A_PASS: usize = 2 * LONGEST_DRAFT;
+/// So does each token of a prompt that is scored. A pass that reads prompts has no guesses, so these take their memory.
+const MOST_SCORED_IN_A_PASS: usize = MOST_GUESSES_IN_A_PASS;
 const DEFAULT_CACHE_BYTES: u64 = 2_000_000_000;
 /// The longest pause in a step in which every stream is waiting for the disk.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -141,8 +143,14 @@ impl<'m> Scheduler<'m> {
         // Equal shares, so a short prompt is not held up by a long one. What it leaves goes to the others.
         readers.sort_by_key(|stream| stream.unread());
         let mut left = if rows > 0 { self.chunk.min(CHUNK_BESIDE_ANSWERS) } else { self.chunk };
+        let mut left_to_score = MOST_SCORED_IN_A_PASS;
         for (waiting, stream) in (1..=readers.len()).rev().zip(readers) {
-            stream.plan(stream.unread().min(left.div_ceil(waiting)));
+            let mut count = stream.unread().min(left.div_ceil(waiting));
+            if stream.generator.is_scoring() {
+                count = count.min(left_to_score);
+                left_to_score -= count;
+            }
+            stream.plan(count);
             left -= stream.feed.len();
         }
     }

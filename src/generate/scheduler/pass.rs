@@ -44,14 +44,15 @@ impl Scheduler<'_> {
             if stream.has_ended() {
                 continue;
             }
-            if rows == 0 {
+            let logits = stream.score(self.model, &self.logits[logits])?;
+            if logits.is_empty() {
                 if stream.checkpoints.contains(&stream.position()) {
                     self.keep(&stream.sequence);
                 }
             } else if self.leaves_grammars_undrawn && stream.generator.constraint.is_some() {
-                stream.undrawn.extend_from_slice(&self.logits[logits]);
+                stream.undrawn.extend_from_slice(logits);
             } else {
-                stream.take_logits(self.model, &self.logits[logits]);
+                stream.take_logits(self.model, logits);
             }
         }
         Ok(())

@@ -16,6 +16,17 @@ const ROWS_FOR_A_STREAM: u64 = 4;
 /// The tokens themselves, in the answer, the sequence, a search of the disk and a stored file's header.
 const TOKEN_BYTES: u64 = 24;
 
+/// One answer of `tokens` whose states take `state_bytes`.
+pub fn sequence_bytes(state_bytes: u64, tokens: usize) -> u64 {
+    state_bytes + tokens as u64 * TOKEN_BYTES
+}
+
+/// The logits of a pass with `streams` answers.
+pub fn logits_bytes(vocabulary: usize, streams: usize) -> u64 {
+    let rows = ROWS_FOR_A_STREAM.saturating_mul(streams as u64).saturating_add(MOST_GUESSES_IN_A_PASS as u64);
+    rows.saturating_mul((vocabulary * size_of::<f32>()) as u64)
+}
+
 /// What answers take in host memory.
 #[derive(Clone, Copy)]
 pub struct Footprint<'m> {
@@ -28,13 +39,7 @@ impl Footprint<'_> {
     pub fn of_sequence(&self, tokens: usize) -> u64 {
         // Recurrent state cannot go back, so there is a second copy of it while guesses are checked.
         let in_model = |model: &Model| model.state_bytes(tokens.min(model.context())) + model.state_bytes(0);
-        in_model(self.model) + self.draft.map_or(0, in_model) + tokens as u64 * TOKEN_BYTES
-    }
-
-    /// The logits of a pass with `streams` answers.
-    pub fn of_logits(&self, streams: usize) -> u64 {
-        let rows = ROWS_FOR_A_STREAM.saturating_mul(streams as u64).saturating_add(MOST_GUESSES_IN_A_PASS as u64);
-        rows.saturating_mul((self.model.vocabulary() * size_of::<f32>()) as u64)
+        sequence_bytes(in_model(self.model) + self.draft.map_or(0, in_model), tokens)
     }
 
     /// The most tokens, up to the model's context, that one answer can have in `bytes`.
@@ -57,6 +62,13 @@ impl Scheduler<'_> {
             OnDisk::Searching(search) => sequence.max(search.most_bytes),
             _ => sequence,
         }
+    }
+
+    /// Changes the room, and at once gives up what no longer fits in it.
+    pub fn set_room(&mut self, room: u64, streams: &mut [&mut Stream]) {
+        (self.room, self.room_after_failure) = (room, None);
+        self.share_room(streams);
+        self.shrink_caches(self.unclaimed);
     }
 
     /// Admits each stream that fits beside the older ones, and sets aside each that no longer does. A young one may so

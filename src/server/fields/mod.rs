@@ -1,6 +1,14 @@
 //! A request's fields, taken one by one, so that each error names its field and none is ignored unnoticed.
+//! The modules read the groups of fields that dialects have in common.
 
 mod body;
+pub mod content;
+pub mod logprobs;
+pub mod sampling;
+pub mod schema;
+pub mod thinking;
+pub mod tools;
+pub mod unsupported;
 
 use std::collections::HashSet;
 use std::sync::{Mutex, PoisonError};
@@ -29,6 +37,26 @@ impl Fields {
         Ok(Self(fields))
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.0.get(name)
+    }
+
+    /// Takes fields that cannot change an answer.
+    pub fn ignore(&mut self, names: &[&str]) {
+        names.iter().for_each(|name| drop(self.take(name)));
+    }
+
+    /// Makes the keys of the object `name` fields themselves.
+    pub fn flatten(&mut self, name: &str) -> ApiResult<()> {
+        let inner: Map<String, Value> = self.optional(name)?.unwrap_or_default();
+        self.0.extend(inner.into_iter().filter(|(_, value)| !value.is_null()));
+        Ok(())
+    }
+
     pub fn take(&mut self, name: &str) -> Option<Value> {
         self.0.remove(name)
     }
@@ -37,8 +65,8 @@ impl Fields {
         self.take(name).map(|value| read(name, value)).transpose()
     }
 
-    pub fn required(&mut self, name: &str) -> ApiResult<Value> {
-        self.take(name).ok_or_else(|| ApiError::field(name, "this field is required").because("is missing"))
+    pub fn required<T: DeserializeOwned>(&mut self, name: &str) -> ApiResult<T> {
+        self.optional(name)?.ok_or_else(|| ApiError::field(name, "this field is required").because("is missing"))
     }
 
     /// A whole number, which clients with only one type of number may write as `100.0`.

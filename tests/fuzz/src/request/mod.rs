@@ -1,7 +1,8 @@
-//! Any body as a request: through the parser, the template and the grammar's compiler, and on through an answer drawn
+//! Any body as a request in any dialect: through the parser, the template and the grammar's compiler, and on through an answer drawn
 //! from made-up logits. It must be answered or get a 400, and the reason that is logged must hold none of its text.
 
 mod body;
+mod dialects;
 
 use std::sync::LazyLock;
 
@@ -10,6 +11,8 @@ use serde_json::Value;
 use widelane::server::RequestTrial;
 use widelane::text::ChatTemplate;
 use widelane::{LoadOptions, Model};
+
+use self::dialects::PATHS;
 
 /// After this many tokens the made-up model wants only to end.
 const LONGEST_WISH: usize = 60;
@@ -63,23 +66,26 @@ static TRIALS: LazyLock<[RequestTrial; FORMS.len()]> = LazyLock::new(|| {
 /// Whether the request was answered.
 pub fn check(input: &[u8]) -> bool {
     let Some((&[form, kind, wishes], rest)) = input.split_first_chunk() else { return false };
-    let (chat, raw) = (kind % 8 != 1, kind == u8::MAX);
+    let (path, raw) = (PATHS[usize::from(kind) % PATHS.len()], usize::from(u8::MAX - kind) < PATHS.len());
     // Few strings of bytes are JSON, so most inputs are read as the choices that make a body.
-    let body = if raw { rest.to_vec() } else { body::make(chat, &mut Unstructured::new(rest)).into_bytes() };
+    let body = if raw { rest.to_vec() } else { body::make(path, &mut Unstructured::new(rest)).into_bytes() };
     let shows = std::env::var_os("WIDELANE_FUZZ_SHOW").is_some();
     if shows {
-        eprintln!("{}", String::from_utf8_lossy(&body));
+        eprintln!("{path} {}", String::from_utf8_lossy(&body));
     }
-    match TRIALS[usize::from(form) % FORMS.len()].answer(chat, &body, made_up_model(wishes)) {
+    match TRIALS[usize::from(form) % FORMS.len()].answer(path, &body, made_up_model(wishes)) {
         Ok(values) => {
-            values.iter().for_each(assert_calls_are_objects);
+            assert!(!values.iter().any(|line| line.contains('\n')), "{values:?}");
+            // A model's number may be too large for a tree of JSON.
+            values.iter().filter_map(|line| line.parse().ok()).for_each(|reply| assert_calls_are_objects(&reply));
             true
         }
         Err((status, reason)) => {
             if shows {
                 eprintln!("refused: {reason}");
             }
-            assert!(status == 400, "{status}: {reason}");
+            // An item may refer to a response that is not stored, and a stream cannot take back a malformed call.
+            assert!(status == 400 || status == 404 || reason == "malformed_tool_call", "{status}: {reason}");
             assert!(!reason.contains(body::SECRET), "{reason}");
             false
         }
@@ -114,6 +120,14 @@ fn every_template_can_call_a_tool() {
     let body = br#"{"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "tool_choice": "required",
         "tools": [{"type": "function", "function": {"name": "f"}}]}"#;
     for trial in TRIALS.iter() {
-        trial.answer(true, body, made_up_model(0)).unwrap();
+        trial.answer(dialects::CHAT, body, made_up_model(0)).unwrap();
+    }
+}
+
+/// Bodies that were always refused would leave a dialect's reply untried. The model has no tokens for `/infill`.
+#[test]
+fn made_up_bodies_are_answered_in_every_dialect() {
+    for (kind, path) in (0..).zip(PATHS).filter(|&(_, path)| path != "/infill") {
+        assert!(check(&[0, kind, 0]), "{path}");
     }
 }

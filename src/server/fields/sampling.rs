@@ -57,7 +57,7 @@ fn logit_bias(given: Value) -> ApiResult<Vec<(u32, f32)>> {
 
 fn max_tokens(fields: &mut Fields) -> ApiResult<Option<usize>> {
     let mut limit = None;
-    for name in ["max_completion_tokens", "max_tokens", "n_predict"] {
+    for name in ["max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict", "num_predict"] {
         let given = match fields.integer(name)? {
             // llama.cpp and ollama have -1 for no limit and -2 for the end of the context, which here are the same.
             None | Some(-2 | -1) => None,
@@ -70,13 +70,14 @@ fn max_tokens(fields: &mut Fields) -> ApiResult<Option<usize>> {
 }
 
 fn stops(fields: &mut Fields) -> ApiResult<Vec<String>> {
-    let stops: Vec<String> = match fields.take("stop") {
+    let name = if fields.has("stop") { "stop" } else { "stop_sequences" };
+    let stops: Vec<String> = match fields.take(name) {
         None => Vec::new(),
         Some(Value::String(stop)) => vec![stop],
-        Some(stops) => read("stop", stops)?,
+        Some(stops) => read(name, stops)?,
     };
     if stops.len() > MOST_STOPS || stops.iter().any(|stop| stop.len() > LONGEST_STOP) {
-        return Err(ApiError::field("stop", format!("give at most {MOST_STOPS} strings of {LONGEST_STOP} bytes")));
+        return Err(ApiError::field(name, format!("give at most {MOST_STOPS} strings of {LONGEST_STOP} bytes")));
     }
     Ok(stops)
 }

@@ -6,8 +6,7 @@ use crate::server::error::{ApiError, ApiResult};
 use crate::server::fields::Fields;
 
 /// These cannot change an answer, or only tune something that is refused below unless it is off.
-const HARMLESS: [&str; 29] = [
-    "model",
+const HARMLESS: [&str; 28] = [
     "user",
     "metadata",
     "store",
@@ -38,8 +37,8 @@ const HARMLESS: [&str; 29] = [
     "early_stopping",
 ];
 
-/// Each field, and as JSON the values with which it asks for nothing.
-const UNSUPPORTED: [(&str, &[&str]); 37] = [
+/// Each field, and as JSON the values with which it asks for nothing. An endpoint that has one takes it first.
+const UNSUPPORTED: [(&str, &[&str]); 36] = [
     // OpenAI
     ("n", &["1"]),
     ("best_of", &["1"]),
@@ -79,16 +78,20 @@ const UNSUPPORTED: [(&str, &[&str]); 37] = [
     ("skip_special_tokens", &["true"]),
     ("chat_template", &[r#""""#]),
     ("documents", &["[]"]),
-    // ollama
-    ("images", &["[]"]),
 ];
 
 /// Takes all of these fields. An answer that ignored one would not be the one that was asked for, so that is an error.
 pub fn refuse(fields: &mut Fields) -> ApiResult<()> {
-    for name in HARMLESS {
-        fields.take(name);
+    fields.ignore(&HARMLESS);
+    if fields.take("images").is_some_and(|images| images != Value::Array(Vec::new())) {
+        return Err(ApiError::not_text("images"));
     }
-    for (name, neutrals) in UNSUPPORTED {
+    refuse_each(fields, &UNSUPPORTED)
+}
+
+/// Takes each of these fields, and refuses it unless it has one of the values beside it.
+pub fn refuse_each(fields: &mut Fields, unsupported: &[(&str, &[&str])]) -> ApiResult<()> {
+    for &(name, neutrals) in unsupported {
         let Some(value) = fields.take(name) else { continue };
         if !neutrals.iter().any(|neutral| is_written_as(&value, neutral)) {
             let remedy =

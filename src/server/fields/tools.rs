@@ -14,6 +14,11 @@ pub fn read_into(request: &mut Request, fields: &mut Fields) -> ApiResult<()> {
             tool.shift_insert(0, "type".to_owned(), "function".into());
         }
     }
+    read_choice(request, fields)
+}
+
+/// The fields that say whether the request's tools are called, and how many at once.
+pub fn read_choice(request: &mut Request, fields: &mut Fields) -> ApiResult<()> {
     request.parallel_calls = fields.optional("parallel_tool_calls")?.unwrap_or(true);
     request.tool_choice = match fields.take("tool_choice") {
         None => ToolChoice::Auto,
