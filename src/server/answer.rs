@@ -22,6 +22,8 @@ use crate::{Event, FinishReason, Model, Usage};
 pub struct Answer {
     pub dialect: Dialect,
     pub streams: bool,
+    /// Whether the reply lets go of what it has sent. A stream of Responses ends by sending it all again.
+    frees_as_it_goes: bool,
     pub reply: Box<dyn Reply>,
     /// The name of the model that answers.
     pub model: String,
@@ -55,9 +57,11 @@ impl Answer {
         let (sender, deliveries) = unbounded_channel();
         let unsent = Arc::new(service.budget.replies.empty_lease());
         let (dialect, streams, line) = (intake.dialect, question.streams, intake.line.clone());
+        let frees_as_it_goes = streams && dialect != Dialect::Responses;
         let answer = |reply, model, choices| Self {
             dialect,
             streams,
+            frees_as_it_goes,
             reply,
             model,
             unsent: Arc::clone(&unsent),
@@ -93,7 +97,7 @@ impl Answer {
                 arrived: intake.arrived,
                 held: Arc::clone(&held),
                 unsent: Arc::clone(&unsent),
-                token_bytes: unsent_token_bytes(streams, generator.top_logprobs),
+                token_bytes: unsent_token_bytes(frees_as_it_goes, generator.top_logprobs),
             };
             held.1.queue(Job { generator, client })?;
         }
@@ -124,7 +128,7 @@ impl Answer {
         let mut open = self.choices[choice].take().expect("nothing follows a choice's end");
         match delivery {
             Delivery::Pieces { pieces, bytes } => {
-                if self.streams {
+                if self.frees_as_it_goes {
                     self.unsent.shrink(bytes);
                 }
                 let (events, written) = (open.reader.read(pieces), open.reader.written());
@@ -193,7 +197,7 @@ pub fn conclude(reader: EventReader, reason: FinishReason, cached: usize, dialec
 }
 
 /// The memory of one token that has not been sent. A whole reply's probabilities are all built as JSON at once.
-fn unsent_token_bytes(streams: bool, top_logprobs: Option<usize>) -> u64 {
-    let (token, probability) = if streams { (512, 100) } else { (64, 1200) };
+fn unsent_token_bytes(frees_as_it_goes: bool, top_logprobs: Option<usize>) -> u64 {
+    let (token, probability) = if frees_as_it_goes { (512, 100) } else { (64, 1200) };
     token + probability * top_logprobs.map_or(0, |rivals| 1 + rivals as u64)
 }

@@ -166,6 +166,8 @@ impl Size {
     fn of_settings(&self, question: &Question) -> u64 {
         // A prompt that was given as ids accounts for as many values.
         let ids = |prompt: &Prompt| if let Prompt::Tokens(ids) = prompt { ids.len() as u64 } else { 0 };
-        REQUEST_BYTES + self.values.saturating_sub(question.prompts.iter().map(ids).sum()) * VALUE_BYTES
+        let other_values = self.values.saturating_sub(question.prompts.iter().map(ids).sum());
+        let has_schema = question.request.as_ref().is_some_and(|request| request.schema.is_some());
+        REQUEST_BYTES + other_values * VALUE_BYTES + if has_schema { self.bytes } else { 0 }
     }
 }

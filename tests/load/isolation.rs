@@ -127,3 +127,17 @@ fn a_slow_scan_of_a_large_folder_stalls_no_stream() {
     let reply = Reply::read(waiting).json();
     assert!(reply["choices"][0] == expected && reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 99);
 }
+
+#[test]
+fn a_list_of_prompts_lets_a_later_request_have_the_next_free_slot() {
+    let server = Server::start(&model("llama"), &["--parallel", "2", "-c", "1000000"]);
+    let first = server.send(COMPLETIONS, &endless(false));
+    server.wait_until("requests_active", |active| active == 1);
+    let list = json!({ "prompt": ["a", "b", "c"], "max_tokens": 1_000_000, "ignore_eos": true });
+    let _list = server.send(COMPLETIONS, &list.to_string());
+    server.wait_until("requests_waiting", |waiting| waiting == 2);
+    let later = server.send(COMPLETIONS, &completion(0, 5, 5).to_string());
+    server.wait_until("requests_waiting", |waiting| waiting == 3);
+    drop(first);
+    assert_eq!(Reply::read(later).json()["usage"]["completion_tokens"], 5);
+}

@@ -41,6 +41,32 @@ fn answers_that_outgrow_the_room_are_set_aside_and_go_on_unchanged() {
 }
 
 #[test]
+fn prompts_that_wait_for_room_are_scored_as_they_were_written() {
+    for name in ["llama", "qwen35", "gemma4"] {
+        let server = Server::start(&model(name), &ONE_CONTEXT);
+        // The bias leaves only two tokens, whose text shows which was drawn.
+        let written = server.choices(&[0, 1, 2].map(|index| {
+            let mut request = completion(index, 1, 200);
+            request["logit_bias"] = json!({ "70": 100, "71": 100 });
+            request
+        }));
+        let piece = |id| server.post("/detokenize", &json!({ "tokens": [id] })).json()["content"].take();
+        let seventy = piece(70);
+        let ids = |(index, choice): (usize, &Value)| -> Value {
+            let tokens = choice["logprobs"]["tokens"].as_array().unwrap();
+            [index].into_iter().chain(tokens.iter().map(|token| if *token == seventy { 70 } else { 71 })).collect()
+        };
+        let prompts: Value = written.iter().enumerate().map(ids).collect();
+        let request = json!({ "prompt": prompts, "echo": true, "logprobs": 1, "max_tokens": 0 });
+        let scored = server.post(COMPLETIONS, &request).json();
+        for (index, written) in written.iter().enumerate() {
+            let scores = scored["choices"][index]["logprobs"]["token_logprobs"].as_array().unwrap();
+            assert!(Value::from(&scores[1..]) == written["logprobs"]["token_logprobs"], "{name}");
+        }
+    }
+}
+
+#[test]
 fn a_reply_that_outgrows_its_memory_ends_alone() {
     let server = Server::start(&model("llama"), &["--memory", "75", "-c", "1024"]);
     let mut request = completion(0, 5, 1000);

@@ -48,23 +48,14 @@ def write_scripted_model(path):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, log=None, processes=None):
+def serving(model, *flags, log=None, processes=None, key="secret"):
     """A client of a new server. Once it has stopped, `log` has the lines of its standard error.
 
     Its process is added to `processes`.
     """
     log = [] if log is None else log
-    command = [
-        BINARY,
-        "serve",
-        *(["-m", model] if model else []),
-        "--port",
-        "0",
-        "--api-key",
-        "secret",
-        "--widest",
-        *flags,
-    ]
+    command = [BINARY, "serve", "--port", "0", "--widest", *flags]
+    command += (["-m", model] if model else []) + (["--api-key", key] if key else [])
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         if processes is not None:
             processes.append(server)

@@ -36,7 +36,7 @@ MADE_TO_THINK = template(XML_CALL, "{{ '<think></think>\\n' if enable_thinking i
 BROKEN_CALL = ['<tool_call>\n{"name": "weather", "arguments": {"city": "', "Llanfair" * 20, '" oops}}\n</tool_call>']
 
 
-def json_call(name="lamp", **arguments):
+def json_call(name="lamp", /, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
@@ -75,8 +75,8 @@ def write_model(path, tokens, kinds, embedding, head, chat_template, keys=None, 
     writer.close()
 
 
-def reciting(path, script, chat_template, control=(), fallback=None, after=None, **options):
-    """A model that answers with the pieces of `script`, which are tokens 257 on, and then ends.
+def reciting(path, script, chat_template, control=(), fallback=None, after=None, repeats=False, **options):
+    """A model that answers with the pieces of `script`, which are tokens 257 on, and then ends or `repeats`.
 
     Those in `control` are control tokens. Where the next piece is barred, it takes `fallback` if it can, and ends.
     `after` maps a piece that may end a prompt to the script that answers it instead. All other text is read as bytes.
@@ -100,7 +100,7 @@ def reciting(path, script, chat_template, control=(), fallback=None, after=None,
         head[tokens.index(fallback)] = 3
         head[END_ID, state(fallback)] = 8
     for steps in scripts:
-        for piece, following in zip(steps, [*steps[1:], END], strict=True):
+        for piece, following in zip(steps, [*steps[1:], steps[1] if repeats else END], strict=True):
             head[tokens.index(following), state(piece)] = 8
     write_model(path, tokens, kinds, embedding, head, chat_template, **options)
     return path

@@ -1,7 +1,6 @@
 """What agents rely on, from the request to the reply: calls, schemas beside tools, and histories sent back."""
 
 import asyncio
-import json
 
 import agents
 import openai

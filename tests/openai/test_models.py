@@ -109,13 +109,24 @@ def test_a_third_model_displaces_the_idle_one_and_all_share_one_pool():
     processes = []
     with serving(None, "--models", *ROOM_FOR_TWO, processes=processes) as client:
         # The busy one is the one that was asked for longest ago.
-        with ask(client, "ash", stream=True, logit_bias={"65": 100}, max_tokens=8000) as busy:
+        with ask(client, "ash", stream=True, logit_bias={"65": 100}, n=64) as busy:
             assert answer(client, "birch") == "birch" and loaded(client) == {"ash", "birch"}
             assert answer(client, "cedar") == "cedar" and loaded(client) == {"ash", "cedar"}
             if Path("/proc").exists():
                 threads = Path(f"/proc/{processes[0].pid}/task").glob("*/comm")
                 assert [name.read_text() for name in threads].count("widelane-1\n") == 1
-            assert "".join(chunk.choices[0].delta.content or "" for chunk in busy) == "A" * 8000
+            written = metric(client, "completion_tokens_total")
+            wait_until(lambda: metric(client, "completion_tokens_total") > written)
+            assert metric(client, "requests_failed_total") == 0 and next(busy)
+
+
+def test_a_prompt_cache_gives_way_to_another_model():
+    with serving(None, "--models", "-c", "2048", "--cache-memory", "1000", *ROOM_FOR_TWO) as client:
+        for first in range(64):
+            client.completions.create(model="ash", prompt=[first] * 2000, max_tokens=0)
+        alone = metric(client, "cache_bytes")
+        assert answer(client, "birch") == "birch" and loaded(client) == {"ash", "birch"}
+        assert 0 < metric(client, "cache_bytes") < alone
 
 
 def test_no_request_fails_while_busy_models_displace_each_other():

@@ -74,7 +74,10 @@ impl<'scope, 'env> Keeper<'scope, 'env> {
                 }
             }
             let has_expired = |resident: &Resident| resident.users == 0 && resident.time_left().is_zero();
-            if self.unload("it was idle", has_expired) {
+            let stopped = self.threads.iter().filter(|(_, thread)| thread.is_finished());
+            let stopped: Vec<_> = stopped.map(|(path, _)| path.clone()).collect();
+            let has_failed = |resident: &Resident| resident.users == 0 && stopped.contains(&resident.path);
+            if self.unload("it was idle", has_expired) | self.unload("its thread has failed", has_failed) {
                 self.divide_spare_room(None);
             }
             self.grant_wishes();
@@ -207,9 +210,8 @@ impl<'scope, 'env> Keeper<'scope, 'env> {
         let there_were_some = !going.is_empty();
         for Resident { served, path, .. } in going {
             served.finish();
-            if self.threads.remove(&path).is_some_and(|thread| thread.join().is_err()) {
-                tracing::warn!("the thread that ran {} had failed", served.name);
-            }
+            // A panic there has been logged already.
+            drop(self.threads.remove(&path).map(ScopedJoinHandle::join));
             tracing::info!("unloaded {}: {why}", served.name);
             drop(served);
             crate::heap::release_free_memory();
