@@ -112,11 +112,25 @@ fn language_model_fields(mut fields: Map<String, Json>) -> Json {
         fields.extend(outer_type.map(|outer_type| ("model_type".into(), outer_type)));
     }
     fields.retain(|_, value| !value.is_null());
+    fields.values_mut().for_each(whole_numbers_as_integers);
     // Some files give the count under both of its names.
     if fields.contains_key("num_local_experts") {
         fields.remove("num_experts");
     }
     Json::Object(fields)
+}
+
+/// Python writes a size that came from a division as `8.0`. An integer serves a field of either type.
+fn whole_numbers_as_integers(value: &mut Json) {
+    match value {
+        Json::Number(number) => {
+            let whole = number.as_f64().filter(|&float| number.is_f64() && float == f64::from(float as u32));
+            *number = whole.map_or(number.clone(), |whole| (whole as u32).into());
+        }
+        Json::Array(items) => items.iter_mut().for_each(whole_numbers_as_integers),
+        Json::Object(fields) => fields.values_mut().for_each(whole_numbers_as_integers),
+        _ => {}
+    }
 }
 
 pub(super) fn contradiction(cause: &str) -> Error {

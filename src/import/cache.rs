@@ -87,12 +87,12 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    fn tags(&self) -> Result<Vec<String>> {
+    pub fn tags(&self) -> Result<Vec<String>> {
         let folders = list(&self.folder)?.into_iter().filter(|path| path.is_dir());
         Ok(folders.map(|path| file_name(&path)).filter(|tag| tag != DOWNLOADS).collect())
     }
 
-    fn first_file(&self, tag: &str) -> Option<PathBuf> {
+    pub fn first_file(&self, tag: &str) -> Option<PathBuf> {
         let paths = children(&self.folder.join(tag)).ok()?;
         paths.into_iter().find(|path| path.extension().is_some_and(|extension| extension == "gguf"))
     }

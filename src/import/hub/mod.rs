@@ -1,20 +1,27 @@
 //! Models from the Hugging Face hub.
 
+mod agent;
 mod choose;
 mod client;
+mod download;
+mod headers;
 mod shared_cache;
 #[cfg(test)]
 mod tests;
 
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use indicatif::DecimalBytes;
 
+use self::choose::GgufModel;
 use self::client::Client;
+use self::download::Download;
 use self::shared_cache::SharedCache;
+use super::FileType;
 use super::cache::{Cache, Entry, UNTAGGED};
-use super::{FileType, progress_bar};
+use super::catalog::{children, file_name};
 use crate::checkpoint::{CONFIG, Checkpoint, Source, describes_model, holds_weights};
 use crate::gguf::Gguf;
 use crate::model::families::conversions;
@@ -29,8 +36,35 @@ struct RepoFile {
     size: u64,
     /// Hexadecimal: the SHA-256 of a large file, or Git's name for a small one. Empty if the hub was not asked.
     id: String,
+    /// What kind of hash of the contents `id` is, if it is one.
+    checksum: Option<Checksum>,
     /// A whole copy in the cache of Hugging Face's own tools.
     local: Option<PathBuf>,
+}
+
+impl RepoFile {
+    fn base_name(&self) -> &str {
+        Path::new(&self.name).file_name().and_then(OsStr::to_str).unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Checksum {
+    Sha256,
+    /// The SHA-1 of `blob SIZE`, a zero byte and the contents.
+    GitBlob,
+}
+
+/// What a GGUF model is fetched for.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Run,
+    /// Its architecture need not be known for this.
+    Requantise,
+}
+
+fn env_text(name: &str) -> Option<String> {
+    env_var(name)?.into_string().ok()
 }
 
 pub(super) struct Hub {
@@ -42,11 +76,10 @@ pub(super) struct Hub {
 
 impl Hub {
     pub fn from_env() -> Result<Self> {
-        let text = |name| env_var(name).and_then(|value| value.into_string().ok());
-        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        let token = text("HF_TOKEN").or_else(shared_cache::saved_token);
+        let endpoint = env_text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        let token = env_text("HF_TOKEN").or_else(shared_cache::saved_token);
         let offline =
-            text("HF_HUB_OFFLINE").is_some_and(|flag| ["1", "on", "yes", "true"].contains(&&*flag.to_lowercase()));
+            env_text("HF_HUB_OFFLINE").is_some_and(|flag| ["1", "on", "yes", "true"].contains(&&*flag.to_lowercase()));
         Ok(Self {
             client: Client::new(&endpoint, token),
             cache: Cache::from_env()?,
@@ -57,29 +90,42 @@ impl Hub {
 
     /// The cached GGUF file of `repo`, which is first downloaded or converted if need be.
     pub fn resolve(&self, repo: &str, tag: Option<&str>) -> Result<PathBuf> {
+        self.resolve_for(Purpose::Run, repo, tag)
+    }
+
+    fn resolve_for(&self, purpose: Purpose, repo: &str, tag: Option<&str>) -> Result<PathBuf> {
         let entry = self.entry(repo);
-        let default_tag = FileType::default().to_string();
-        let wanted = tag.unwrap_or(&default_tag);
-        let cached = || entry.model(wanted).or_else(|| tag.is_none().then(|| entry.model(UNTAGGED))?);
-        if let Some(path) = cached() {
+        if let Some(path) = cached(&entry, tag) {
             return Ok(path);
         }
         // Listing comes first, so that a mistyped name leaves nothing in the cache.
         let files = self.list(repo)?;
-        let _lock = entry.lock()?;
-        if let Some(path) = cached() {
-            return Ok(path);
-        }
+        with_lock(&entry, || cached(&entry, tag).map_or_else(|| self.store(purpose, repo, tag, &files, &entry), Ok))
+    }
 
-        let models = choose::gguf_models(&files);
-        let path = match (choose::by_tag(&models, wanted), &models[..]) {
-            (Some(model), _) => self.store_gguf(repo, &model.files()?, &entry, wanted)?,
-            (None, _) if has_checkpoint(&files) => {
+    fn store(
+        &self,
+        purpose: Purpose,
+        repo: &str,
+        tag: Option<&str>,
+        files: &[RepoFile],
+        entry: &Entry,
+    ) -> Result<PathBuf> {
+        let (models, default_tag) = (choose::gguf_models(files), FileType::default().to_string());
+        let wanted = tag.unwrap_or(&default_tag);
+        let path = match (choose::by_tag(&models, wanted), choose::nearest(&models)) {
+            (Some(model), _) => {
+                self.store_gguf(purpose, repo, model, entry, choose::cache_tag(&models, model, wanted))?
+            }
+            (None, _) if has_checkpoint(files) => {
                 let file_type = wanted.parse()?;
-                let checkpoint = self.fetch_checkpoint(repo, &files, &entry)?;
+                let checkpoint = self.fetch_checkpoint(repo, files, entry)?;
                 entry.convert(&checkpoint, file_type, &format!("{}-{file_type}.gguf", checkpoint.name))?
             }
-            (None, [only]) if tag.is_none() => self.store_gguf(repo, &only.files()?, &entry, UNTAGGED)?,
+            (None, Some(nearest)) if tag.is_none() => {
+                tracing::info!("{repo} has no {wanted} file, so the nearest is used: {}", nearest.stem);
+                self.store_gguf(purpose, repo, nearest, entry, UNTAGGED)?
+            }
             (None, _) => return Err(choose::no_match(repo, wanted, &models)),
         };
         entry.remove_downloads()?;
@@ -93,12 +139,13 @@ impl Hub {
             let models = choose::gguf_models(&files);
             let most_exact =
                 ["F32", "BF16", "F16", "FP16", "Q8_0"].into_iter().find(|tag| choose::by_tag(&models, tag).is_some());
-            return Source::from_gguf(&self.resolve(repo, most_exact)?)?.write(out, file_type);
+            return Source::from_gguf(&self.resolve_for(Purpose::Requantise, repo, most_exact)?)?.write(out, file_type);
         }
         let entry = self.entry(repo);
-        let _lock = entry.lock()?;
-        self.fetch_checkpoint(repo, &files, &entry)?.open(&conversions())?.write(out, file_type)?;
-        entry.remove_downloads()
+        with_lock(&entry, || {
+            self.fetch_checkpoint(repo, &files, &entry)?.open(&conversions())?.write(out, file_type)?;
+            entry.remove_downloads()
+        })
     }
 
     /// The hub ignores case in names.
@@ -130,47 +177,79 @@ impl Hub {
         }
     }
 
-    fn store_gguf(&self, repo: &str, files: &[&RepoFile], entry: &Entry, tag: &str) -> Result<PathBuf> {
-        announce(repo, files, entry);
-        let sources = self.fetch(repo, files, entry)?;
-        let folder = entry.empty_folder(tag)?;
-        let mut paths = Vec::new();
-        for (file, source) in files.iter().zip(sources) {
-            let path = folder.join(Path::new(&file.name).file_name().unwrap_or_default());
-            link_or_copy(&source, &path)?;
-            paths.push(path);
+    fn store_gguf(&self, purpose: Purpose, repo: &str, model: &GgufModel, entry: &Entry, tag: &str) -> Result<PathBuf> {
+        let downloads = self.downloads(repo, model.files()?, entry)?;
+        if purpose == Purpose::Run
+            && !downloads.iter().all(Download::is_done)
+            && let Some(refusal) = headers::refusal(repo, &downloads, &entry.downloads())?
+        {
+            return refuse(refusal, &downloads);
         }
-        Ok(Gguf::open(&paths[0])?.path().to_owned())
+        announce(repo, &downloads);
+        let sources = downloads.iter().map(Download::finish).collect::<Result<Vec<_>>>()?;
+        let folder = entry.empty_folder(tag)?;
+        let path_of = |download: &Download| folder.join(download.file().base_name());
+        for (download, source) in downloads.iter().zip(sources) {
+            link_or_copy(&source, &path_of(download))?;
+        }
+        Ok(Gguf::open(&path_of(&downloads[0]))?.path().to_owned())
     }
 
     fn fetch_checkpoint(&self, repo: &str, files: &[RepoFile], entry: &Entry) -> Result<Checkpoint> {
-        let named = |wanted: fn(&str) -> bool| Vec::from_iter(files.iter().filter(|file| wanted(&file.name)));
-        let (descriptions, weights) = (named(describes_model), named(holds_weights));
-        announce(repo, &[&descriptions[..], &weights].concat(), entry);
-        let fetch = |files: &[&RepoFile]| -> Result<Vec<_>> {
-            Ok(files.iter().map(|file| file.name.clone()).zip(self.fetch(repo, files, entry)?).collect())
-        };
+        let named =
+            |wanted: fn(&str) -> bool| self.downloads(repo, files.iter().filter(|file| wanted(&file.name)), entry);
+        let (descriptions, weights) = (named(describes_model)?, named(holds_weights)?);
+        let fetch = |download: &Download| Ok((download.file().name.clone(), download.finish()?));
         let name = repo.rsplit('/').next().unwrap_or(repo).to_owned();
-        let mut checkpoint =
-            Checkpoint { label: repo.to_owned(), name, files: fetch(&descriptions)?.into_iter().collect() };
-        checkpoint.check_supported(&conversions())?;
-        checkpoint.files.extend(fetch(&weights)?);
+        let files = descriptions.iter().map(fetch).collect::<Result<_>>()?;
+        let mut checkpoint = Checkpoint { label: repo.to_owned(), name, files };
+        if let Err(refusal) = checkpoint.check_supported(&conversions()) {
+            return refuse(refusal, &descriptions);
+        }
+        announce(repo, &weights);
+        checkpoint.files.extend(weights.iter().map(fetch).collect::<Result<Vec<_>>>()?);
         Ok(checkpoint)
     }
 
-    /// The path of a whole copy of each file.
-    fn fetch(&self, repo: &str, files: &[&RepoFile], entry: &Entry) -> Result<Vec<PathBuf>> {
+    /// No request is made yet.
+    fn downloads<'a>(
+        &'a self,
+        repo: &'a str,
+        files: impl IntoIterator<Item = &'a RepoFile>,
+        entry: &Entry,
+    ) -> Result<Vec<Download<'a>>> {
         let folder = entry.downloads();
         fs::create_dir_all(&folder).map_err(Error::io("create", &folder))?;
-        let fetch_one = |file: &&RepoFile| {
-            let path = file.local.clone().unwrap_or_else(|| folder.join(&file.id));
-            if !path.exists() {
-                self.client.download(repo, file, &path, &progress_bar(file.name.clone(), file.size))?;
-            }
-            Ok(path)
-        };
-        files.iter().map(fetch_one).collect()
+        Ok(files.into_iter().map(|file| Download::new(&self.client, repo, file, &folder)).collect())
     }
+}
+
+fn cached(entry: &Entry, tag: Option<&str>) -> Option<PathBuf> {
+    let Some(tag) = tag else { return entry.model(UNTAGGED).or_else(|| entry.model(&FileType::default().to_string())) };
+    let has_file_for_it = |stored: &String| {
+        let name = entry.first_file(stored).map(|path| file_name(&path)).unwrap_or_default();
+        // What was chosen for a user who named no type may be of this one.
+        choose::is_named(&name, tag) || stored == UNTAGGED && choose::has_tag(&name, tag)
+    };
+    entry.model(tag).or_else(|| entry.model(&entry.tags().ok()?.into_iter().find(has_file_for_it)?))
+}
+
+/// Does `work` as the only writer of `entry`. An entry that is left with no model and no download is deleted.
+fn with_lock<T>(entry: &Entry, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let lock = entry.lock()?;
+    let outcome = work();
+    if children(&entry.downloads()).is_ok_and(|downloads| downloads.is_empty())
+        && let Err(error) = entry.remove_downloads().and_then(|()| entry.remove_if_no_model(lock))
+    {
+        tracing::warn!("{error}");
+    }
+    outcome
+}
+
+/// Fails with `refusal`, and keeps nothing of the model.
+fn refuse<T>(refusal: Error, downloads: &[Download]) -> Result<T> {
+    downloads.iter().try_for_each(Download::discard)?;
+    Err(refusal)
 }
 
 fn has_checkpoint(files: &[RepoFile]) -> bool {
@@ -178,9 +257,9 @@ fn has_checkpoint(files: &[RepoFile]) -> bool {
 }
 
 /// Says how much is about to be downloaded.
-fn announce(repo: &str, files: &[&RepoFile], entry: &Entry) {
-    let missing = |file: &&&RepoFile| file.local.is_none() && !entry.downloads().join(&file.id).exists();
-    let bytes = files.iter().filter(missing).fold(0u64, |sum, file| sum.saturating_add(file.size));
+fn announce(repo: &str, downloads: &[Download]) {
+    let missing = downloads.iter().filter(|download| !download.is_done());
+    let bytes = missing.fold(0u64, |sum, download| sum.saturating_add(download.file().size));
     if bytes > 0 {
         tracing::info!("downloading {} of {repo}", DecimalBytes(bytes));
     }

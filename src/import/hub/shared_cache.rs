@@ -55,7 +55,7 @@ fn add_files(folder: &Path, prefix: &str, files: &mut Vec<RepoFile>) {
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
             add_files(&path, &format!("{name}/"), files);
         } else if let Ok(found) = path.metadata() {
-            files.push(RepoFile { name, size: found.len(), id: String::new(), local: Some(path) });
+            files.push(RepoFile { name, size: found.len(), id: String::new(), checksum: None, local: Some(path) });
         }
     }
 }
