@@ -7,13 +7,15 @@
 #![doc = include_str!("../examples/answer.rs")]
 //! ```
 //!
-//! To run several sequences in one batch, use [`Model::forward`] with a [`Step`] for each.
+//! [`Batch`] answers many requests at once. For logits of several sequences in one pass, use [`Model::forward`] with a [`Step`] for each.
 //!
 //! The default features are `server`, for the module of that name, and `cli`, for the program.
 
 // Some of the engine serves the server alone. The default build still finds what nothing uses.
 #![cfg_attr(not(feature = "server"), allow(dead_code, unused_imports))]
 
+mod abilities;
+mod batch;
 mod checkpoint;
 mod generate;
 mod heap;
@@ -24,6 +26,7 @@ mod offload;
 pub mod server;
 pub mod text;
 
+pub use batch::Batch;
 #[doc(hidden)]
 pub use cpu::KernelTrial;
 pub use cpu::{Isa, KvType};

@@ -1,19 +1,28 @@
 //! `widelane bench`
 
+mod profile;
+
 use std::cell::Cell;
 use std::time::Instant;
 
 use clap::Parser;
 use serde_json::json;
-use widelane::report::{Limits, Phase, Profile, Traffic};
+use widelane::report::Traffic;
 use widelane::{Error, Logits, Model, Sequence, Step};
 
-use crate::model_flags::{ModelFlags, at_least_one};
-use crate::output::{Failure, Outcome, print, print_json, print_table};
+use crate::model_flags::{ModelArgument, ModelFlags, at_least_one};
+use crate::output::{Failure, Outcome, print, print_json};
 
 /// Each figure is the median of the repeats, on arbitrary tokens, with no sampling, speculation or prefix reuse.
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  widelane bench model.gguf
+  widelane bench model.gguf --profile --depth 4096
+  widelane bench model.gguf --against \"--kv q8\"")]
 pub struct Args {
+    #[command(flatten)]
+    named: ModelArgument,
     /// Tokens in the prompt; 0 skips prefill
     #[arg(short, long = "prompt-tokens", default_value_t = 512)]
     prompt: usize,
@@ -58,7 +67,7 @@ impl Subject {
         let longest = args.passes.iter().copied().chain([args.prompt, args.decode, 2]).max().unwrap_or(0);
         let needed = args.depth.saturating_add(longest);
         let mut flags = flags.clone();
-        let context = *flags.context.get_or_insert(needed);
+        let context = flags.context_or(needed);
         if needed > context {
             return Err(Error::ContextFull { needed, context }.into());
         }
@@ -114,7 +123,7 @@ fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
 
 pub fn main(args: Args) -> Outcome {
     let rival = args.against.as_deref().map(rival_flags).transpose()?;
-    let subject = Subject::new(&args.model, &args)?;
+    let subject = Subject::new(&args.model.with(&args.named), &args)?;
     let rival = rival.map(|flags| Subject::new(&flags, &args)).transpose()?;
     let (mut rounds, mut profile) = (Vec::new(), None);
     if let Some(rival) = &rival {
@@ -173,14 +182,15 @@ pub fn main(args: Args) -> Outcome {
         text +=
             &format!("{phase}: {ratio:.3} times as fast as the other; a control pair differs by up to {percent:.1}%\n");
     }
+    let Some(recorded) = profile else { return if args.json { print_json(&result) } else { print(&text) } };
+    let verdicts = profile::verdicts(&recorded, limits, subject.model.options().kv_type);
     if args.json {
-        if let Some(profile) = &profile {
-            result["profile"] = json!(profile.rows());
-        }
+        (result["profile"], result["verdict"]) = (json!(recorded.rows()), json!(verdicts.join("\n")));
         return print_json(&result);
     }
-    print(&text)?;
-    profile.map_or(Ok(()), |profile| print_profile(&profile, limits))
+    verdicts.iter().try_for_each(|verdict| print(&format!("verdict: {verdict}\n")))?;
+    print(&format!("\n{text}"))?;
+    profile::print_rows(&recorded, limits)
 }
 
 /// This command line with `flags` appended, which override those given before.
@@ -191,38 +201,5 @@ fn rival_flags(flags: &str) -> Outcome<ModelFlags> {
     else {
         unreachable!("the command line was that of bench")
     };
-    Ok(args.model)
-}
-
-fn print_profile(profile: &Profile, limits: Limits) -> Outcome {
-    let total = |phase: Phase, part: fn(&widelane::report::ProfileRow) -> f64| {
-        profile.rows().iter().filter(|row| row.phase == phase).map(part).sum::<f64>()
-    };
-    let rows = profile.rows().iter().map(|row| {
-        let rate = |work: u64| if work > 0 { format!("{:.1}", work as f64 / row.seconds / 1e9) } else { String::new() };
-        [
-            row.phase.to_string(),
-            row.role.to_owned(),
-            row.batch.to_string(),
-            row.calls.to_string(),
-            format!("{:.1}", 1e3 * row.seconds),
-            format!("{:.1}%", 100.0 * row.seconds / total(row.phase, |row| row.seconds)),
-            rate(row.bytes),
-            rate(row.multiply_adds),
-            format!("{:.1}", 1e3 * row.wait_seconds),
-        ]
-    });
-    print("\n")?;
-    print_table(["phase", "role", "batch", "calls", "ms", "share", "GB/s", "G mul-add/s", "wait ms"], rows)?;
-    let (read, gemm) = (limits.read_gb_s, limits.gemm_gmacs);
-    print(&format!(
-        "\nlimits: {read:.1} GB/s from memory; {gemm:.0} G multiply-adds a second for a Q4_K GEMM in cache\n"
-    ))?;
-    [Phase::Prefill, Phase::Decode].into_iter().filter(|&phase| total(phase, |row| row.seconds) > 0.0).try_for_each(
-        |phase| {
-            let percent = |part| 100.0 * total(phase, part) / total(phase, |row| row.seconds);
-            let (serial, waiting) = (percent(|row| row.serial_seconds), percent(|row| row.wait_seconds));
-            print(&format!("{phase}: {serial:.1}% of the time is serial, and {waiting:.1}% is spent at barriers\n"))
-        },
-    )
+    Ok(args.model.with(&args.named))
 }

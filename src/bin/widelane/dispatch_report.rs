@@ -1,13 +1,23 @@
 //! `widelane dispatch-report`
 
+mod verdict;
+
+use serde_json::json;
 use widelane::report::{DispatchReport, KernelRow};
 
-use crate::model_flags::ModelFlags;
+use self::verdict::Verdict;
+use crate::model_flags::{ModelArgument, ModelFlags};
 use crate::output::{Failure, Outcome, print, print_json, print_table};
 
 /// With no model, shows the table for this host.
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  widelane dispatch-report
+  widelane dispatch-report model.gguf --strict")]
 pub struct Args {
+    #[command(flatten)]
+    named: ModelArgument,
     /// Print JSON, with a row for each matrix and phase
     #[arg(long)]
     json: bool,
@@ -19,18 +29,27 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> Outcome {
-    let report = match args.model.model {
-        Some(_) => args.model.load()?.dispatch_report()?,
-        None => DispatchReport::for_host(&args.model.options())?,
+    let flags = args.model.with(&args.named);
+    let report = match flags.names_model() {
+        true => flags.load()?.dispatch_report()?,
+        false => DispatchReport::for_host(&flags.options())?,
     };
-    let printed = if args.json { print_json(&report) } else { print_summary(&report) };
+    let verdict = Verdict::of(&report);
+    let printed = if args.json {
+        let mut object = json!(report);
+        object["verdict"] = json!(verdict.sentence);
+        print_json(&object)
+    } else {
+        print_summary(&report, &verdict)
+    };
     if args.strict && !report.faults.is_empty() {
         return Err(Failure::Strict(report.faults.join("; ")));
     }
     printed
 }
 
-fn print_summary(report: &DispatchReport) -> Outcome {
+fn print_summary(report: &DispatchReport, verdict: &Verdict) -> Outcome {
+    print(&format!("{verdict}\n"))?;
     let (host, threads) = (&report.host, report.threads);
     print(&format!("cpu       {}\nfeatures  {}\n", host.cpu, host.features.join(" ")))?;
     print(&format!("threads   {} for prefill, {} for decode\n", threads.prefill, threads.decode))?;
@@ -55,9 +74,7 @@ fn print_summary(report: &DispatchReport) -> Outcome {
     let line = |name: &String, row: &KernelRow| {
         let total: usize = kinds.iter().filter(|kind| kind.phase == row.phase).map(|kind| kind.bytes).sum();
         let share = (row.bytes > 0).then(|| format!("{:.1}%", 100.0 * row.bytes as f64 / total as f64));
-        let timings = row.timings.iter().map(|timing| format!("{} {:.0} G/s", timing.isa, timing.gmacs));
-        let notes: Vec<String> =
-            Some(row.reason.clone()).filter(|reason| !reason.is_empty()).into_iter().chain(timings).collect();
+        let timings = row.timings.iter().map(|timing| format!("{} {:.0}", timing.isa, timing.gmacs));
         let [device, kernel, widest] = [&row.device, &row.kernel, &row.widest_isa].map(String::clone);
         [
             name.clone(),
@@ -67,10 +84,11 @@ fn print_summary(report: &DispatchReport) -> Outcome {
             kernel,
             row.calls.to_string(),
             widest,
-            notes.join("; "),
+            verdict.marks(row),
+            Vec::from_iter(timings).join(", "),
         ]
     };
     let rows =
         kinds.iter().map(|kind| line(&kind.ty, kind)).chain(report.operations.iter().map(|row| line(&row.name, row)));
-    print_table(["job", "phase", "bytes", "device", "kernel", "calls", "widest", "notes"], rows)
+    print_table(["job", "phase", "bytes", "device", "kernel", "calls", "widest", "notes", "timed, G mul-add/s"], rows)
 }

@@ -1,12 +1,14 @@
 //! `widelane inspect`
 
+mod verdict;
+
 use std::collections::BTreeMap;
 
 use serde_json::json;
 use widelane::gguf::{Gguf, Value};
 use widelane::report::MemoryNeed;
 
-use crate::model_flags::ModelFlags;
+use crate::model_flags::{ModelArgument, ModelFlags, using_only};
 use crate::output::{Outcome, print, print_json, print_table};
 
 /// Longer lists, such as the vocabulary, are shown by their type and length.
@@ -14,12 +16,23 @@ const LONGEST_LIST: usize = 128;
 const LONGEST_CELL: usize = 80;
 
 #[derive(clap::Args)]
+#[command(mut_args(using_only(&["model", "context", "batch", "kv", "memory"])))]
+#[command(after_help = "\
+Examples:
+  widelane inspect model.gguf
+  widelane inspect qwen3:4b -c 32768 --kv q8")]
 pub struct Args {
+    #[command(flatten)]
+    named: ModelArgument,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     model: ModelFlags,
+}
+
+fn megabytes(bytes: u64) -> String {
+    format!("{:.1} MB", bytes as f64 / 1e6)
 }
 
 fn to_json(value: &Value) -> serde_json::Value {
@@ -31,7 +44,7 @@ fn to_json(value: &Value) -> serde_json::Value {
 }
 
 pub fn main(args: Args) -> Outcome {
-    let file = Gguf::open(&args.model.path()?)?;
+    let file = Gguf::open(&args.model.with(&args.named).path()?)?;
     let mut by_type = BTreeMap::new();
     for tensor in file.tensors() {
         let (count, bytes) = by_type.entry(tensor.ty()).or_insert((0, 0));
@@ -41,6 +54,7 @@ pub fn main(args: Args) -> Outcome {
     types.sort_by_key(|&(_, _, bytes)| std::cmp::Reverse(bytes));
     let share = |bytes: usize| bytes as f64 / types.iter().map(|kind| kind.2).sum::<usize>().max(1) as f64;
     let need = MemoryNeed::of(&file, &args.model.options());
+    let (verdict, abilities) = (verdict::on_running(&file, &args.model.options(), &need), verdict::abilities(&file));
 
     if args.json {
         let metadata: serde_json::Map<_, _> =
@@ -55,15 +69,25 @@ pub fn main(args: Args) -> Outcome {
             "types": types.collect::<Vec<_>>(),
             "memory": need.as_ref().ok(),
             "cannot_run": need.as_ref().err().map(ToString::to_string),
+            "verdict": verdict,
+            "abilities": serde_json::Map::from_iter(abilities.iter().map(|ability| (ability.name.into(), json!(ability)))),
         }));
     }
 
-    let megabytes = |bytes: u64| format!("{:.1} MB", bytes as f64 / 1e6);
     let cell = |text: String| match text.char_indices().nth(LONGEST_CELL) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text,
     };
-    print(&format!("{}, {}\n\n", file.path().display(), megabytes(file.file_bytes())))?;
+    print(&format!("verdict: {verdict}\n"))?;
+    if let Ok(need) = need {
+        abilities.iter().try_for_each(|ability| print(&format!("{ability}\n")))?;
+        let [weights, working, state, total] = [need.weights, need.working, need.state, need.total()].map(megabytes);
+        let context = need.context;
+        print(&format!(
+            "memory: {total}: weights {weights}, buffers {working}, and {state} as a context of {context} fills\n"
+        ))?;
+    }
+    print(&format!("\n{}, {}\n\n", file.path().display(), megabytes(file.file_bytes())))?;
     let entries = file
         .metadata()
         .iter()
@@ -73,16 +97,5 @@ pub fn main(args: Args) -> Outcome {
     let rows = types.iter().map(|(ty, count, bytes)| {
         [ty.clone(), count.to_string(), megabytes(*bytes as u64), format!("{:.1}%", 100.0 * share(*bytes))]
     });
-    print_table(["type", "tensors", "size", "share"], rows)?;
-    print(&match need {
-        Ok(need) => {
-            let [weights, working, state, total] =
-                [need.weights, need.working, need.state, need.total()].map(megabytes);
-            let context = need.context;
-            format!(
-                "\nmemory: {total}: weights {weights}, buffers {working}, and {state} as a context of {context} fills\n"
-            )
-        }
-        Err(error) => format!("\ncannot be run: {error}\n"),
-    })
+    print_table(["type", "tensors", "size", "share"], rows)
 }

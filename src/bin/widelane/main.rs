@@ -7,6 +7,7 @@ mod engine_flags;
 mod inspect;
 mod logits;
 mod model_flags;
+mod models;
 mod output;
 mod perplexity;
 mod prompt;
@@ -25,6 +26,14 @@ use self::output::{Failure, Outcome, print};
 
 #[derive(Parser)]
 #[command(version, about, args_override_self = true)]
+#[command(after_help = "\
+Examples:
+  widelane run \"Why is the sky blue?\"
+  cat invoice.txt | widelane run \"Who is the customer?\"
+  widelane chat unsloth/Qwen3-4B-GGUF
+  widelane serve --port 8080
+
+`widelane COMMAND -h` shows a command's flags, with examples.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -35,12 +44,20 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Answer one prompt
+    /// Answer a prompt, or each line of the input
     Run(run::Args),
     /// Have a conversation in the terminal
     Chat(chat::Args),
     /// Serve OpenAI's API over HTTP
     Serve(serve::Args),
+    /// Download or convert a model into the cache, and print its path
+    Pull(models::PullArgs),
+    /// Show the cached models, and those that ollama has pulled
+    #[command(alias = "ls")]
+    List(models::ListArgs),
+    /// Delete a model from the cache
+    #[command(aliases = ["remove", "delete"])]
+    Rm(models::RemoveArgs),
     /// Run a short prefill and decode, and show which kernels ran
     DispatchReport(dispatch_report::Args),
     /// Measure prefill and decode speed
@@ -53,7 +70,8 @@ enum Command {
     Perplexity(perplexity::Args),
     /// Convert safetensors or GGUF to a quantised GGUF
     Quantize(quantize::Args),
-    /// Show a model's metadata, its tensor types and the memory that it needs
+    /// Say whether a model runs here, with tools and thinking, and show its metadata and tensor types
+    #[command(alias = "show")]
     Inspect(inspect::Args),
     /// Print a shell's script for completing these commands
     Completions { shell: clap_complete::Shell },
@@ -72,6 +90,9 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Chat(args) => chat::main(args),
         Command::Serve(args) => serve::main(args),
+        Command::Pull(args) => models::pull(args),
+        Command::List(args) => models::list(args),
+        Command::Rm(args) => models::remove(args),
         Command::DispatchReport(args) => dispatch_report::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Logits(args) => logits::main(args),

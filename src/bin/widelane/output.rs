@@ -13,6 +13,8 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 
 pub enum Failure {
     Error(String),
+    /// The command line is wrong, in a way that its parser cannot see.
+    Usage(String),
     /// A `--strict` check.
     Strict(String),
     /// Whoever was reading standard output has gone, which is no error.
@@ -25,14 +27,20 @@ impl Failure {
         move |error| Self::Error(format!("cannot {verb} {}: {error}", path.display()))
     }
 
+    pub fn log(&self) {
+        if let Self::Error(message) | Self::Usage(message) | Self::Strict(message) = self {
+            tracing::error!("{message}");
+        }
+    }
+
     pub fn report(self) -> ExitCode {
-        let (message, status) = match self {
-            Self::Error(message) => (message, 1),
-            Self::Strict(message) => (message, 3),
-            Self::ClosedPipe => return ExitCode::SUCCESS,
-        };
-        tracing::error!("{message}");
-        ExitCode::from(status)
+        self.log();
+        ExitCode::from(match self {
+            Self::ClosedPipe => 0,
+            Self::Error(_) => 1,
+            Self::Usage(_) => 2,
+            Self::Strict(_) => 3,
+        })
     }
 }
 

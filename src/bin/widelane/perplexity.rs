@@ -12,6 +12,9 @@ const DEFAULT_CHUNK: usize = 512;
 
 /// The text is cut into chunks of --context tokens (512 by default), and the second half of each is scored.
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  widelane perplexity -m model.gguf -f book.txt --chunks 4")]
 pub struct Args {
     #[command(flatten)]
     source: PromptSource,
@@ -27,7 +30,7 @@ pub struct Args {
 
 pub fn main(mut args: Args) -> Outcome {
     let text = args.source.read()?;
-    let length = *args.model.context.get_or_insert(DEFAULT_CHUNK);
+    let length = args.model.context_or(DEFAULT_CHUNK);
     let model = args.model.load()?;
     let tokenizer = model.tokenizer()?;
     let mut ids = tokenizer.encode_raw_prompt(&text)?;

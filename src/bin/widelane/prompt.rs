@@ -1,64 +1,159 @@
 //! Where a prompt comes from, and how it becomes a conversation.
 
-use std::io::{IsTerminal, Read};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
-use clap::CommandFactory;
 use widelane::Request;
 use widelane::gguf::Metadata;
 use widelane::text::{self, ChatOptions, ChatTemplate, Message, Tokenizer};
 
 use crate::output::{Failure, Outcome};
 
+/// A few bytes past the limit, so that an endless source is refused.
+const MOST_BYTES_READ: u64 = text::MAX_PROMPT_BYTES as u64 + 4;
+const STANDARD_INPUT: &str = "standard input";
+
 #[derive(clap::Args)]
-#[group(multiple = false)]
 pub struct PromptSource {
-    /// The prompt [default: standard input]
+    /// The prompt, which follows the text of -f; standard input is then left alone [default: standard input]
     #[arg(short, long, allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A UTF-8 file that holds the prompt; nothing is trimmed or unescaped
-    #[arg(short = 'f', long, value_name = "FILE")]
+    /// A UTF-8 file that holds the prompt, or its start; nothing is trimmed or unescaped. - is standard input
+    #[arg(short = 'f', long, alias = "file", value_name = "FILE")]
     prompt_file: Option<PathBuf>,
 }
 
 impl PromptSource {
-    pub fn read(self) -> Outcome<String> {
-        match (self.prompt, self.prompt_file) {
-            (Some(prompt), _) => Ok(prompt),
-            (_, Some(path)) => read_file(&path),
-            _ if std::io::stdin().is_terminal() => {
-                let kind = clap::error::ErrorKind::MissingRequiredArgument;
-                crate::Cli::command().error(kind, "give --prompt or --prompt-file, or pipe the text in").exit()
-            }
-            _ => read_text(std::io::stdin(), Path::new("standard input")),
+    pub fn has_prompt(&self) -> bool {
+        self.prompt.is_some()
+    }
+
+    pub fn read(&self) -> Outcome<String> {
+        self.read_with(None)
+    }
+
+    /// The file, standard input and the question, joined. `argument` is a question that was given with no flag.
+    pub fn read_with(&self, argument: Option<String>) -> Outcome<String> {
+        let has_only_flags = argument.is_none() && (self.prompt.is_some() || self.prompt_file.is_some());
+        let question = self.question(argument)?;
+        let mut parts = Vec::from_iter(self.file().map(read_file).transpose()?);
+        let is_asked_for = self.prompt_file.is_some() && self.file().is_none();
+        if is_asked_for || !has_only_flags && !io::stdin().is_terminal() {
+            parts.push(read_text(io::stdin(), Path::new(STANDARD_INPUT))?);
+        } else if has_only_flags && is_input_redirected() {
+            // A shell's `while read` loop shares standard input with the commands in it.
+            let remedy =
+                if self.prompt_file.is_none() { "; -f - reads it, as does `run \"TEXT\"` with no -p" } else { "" };
+            tracing::warn!("standard input is a pipe or a file, and is not read{remedy}");
+        }
+        parts.extend(question);
+        if parts.is_empty() {
+            return Err(Failure::Usage(
+                "give a prompt or -f FILE, or pipe the text in; `widelane chat` holds a conversation".into(),
+            ));
+        }
+        Ok(joined(parts.iter().map(String::as_str)))
+    }
+
+    /// The lines of the file or of standard input, and the question that is to follow each.
+    pub fn lines(&self, argument: Option<String>) -> Outcome<(Lines, Option<String>)> {
+        let (source, name): (Box<dyn Read + Send>, _) = match self.file() {
+            Some(path) => (Box::new(open(path)?), path),
+            None => (Box::new(io::stdin()), Path::new(STANDARD_INPUT)),
+        };
+        Ok((Lines { source: BufReader::new(source), name: name.to_owned(), count: 0 }, self.question(argument)?))
+    }
+
+    fn file(&self) -> Option<&Path> {
+        self.prompt_file.as_deref().filter(|path| *path != Path::new("-") || path.exists())
+    }
+
+    fn question(&self, argument: Option<String>) -> Outcome<Option<String>> {
+        match (&self.prompt, argument) {
+            (Some(_), Some(_)) => Err(Failure::Usage("give the prompt as an argument or with -p, not both".into())),
+            (prompt, argument) => Ok(argument.or_else(|| prompt.clone())),
         }
     }
 }
 
-pub fn read_file(path: &Path) -> Outcome<String> {
-    read_text(std::fs::File::open(path).map_err(Failure::with_file("read", path))?, path)
+/// Puts an empty line between the parts that have text. None is trimmed.
+pub fn joined<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+    parts.into_iter().filter(|part| !part.is_empty()).fold(String::new(), |start, part| match start.chars().last() {
+        None => part.to_owned(),
+        Some('\n') => format!("{start}\n{part}"),
+        Some(_) => format!("{start}\n\n{part}"),
+    })
 }
 
-/// Reads just past the limit, so that an endless source is refused.
+/// Whether standard input may hold something. A terminal and the null device do not.
+fn is_input_redirected() -> bool {
+    #[cfg(unix)]
+    let (handle, is_device) =
+        (std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned(), |kind: std::fs::FileType| {
+            std::os::unix::fs::FileTypeExt::is_char_device(&kind)
+        });
+    // Windows has no metadata for a device.
+    #[cfg(windows)]
+    let (handle, is_device) = (std::os::windows::io::AsHandle::as_handle(&io::stdin()).try_clone_to_owned(), |_| false);
+    let found = handle.and_then(|handle| File::from(handle).metadata());
+    !io::stdin().is_terminal() && found.is_ok_and(|found| !is_device(found.file_type()))
+}
+
+/// Input with a prompt on each line.
+pub struct Lines {
+    source: BufReader<Box<dyn Read + Send>>,
+    name: PathBuf,
+    count: usize,
+}
+
+impl Lines {
+    /// The next line without its ending, or nothing at the end of the input.
+    pub fn read(&mut self) -> Outcome<Option<String>> {
+        let mut bytes = Vec::new();
+        let read = self.source.by_ref().take(MOST_BYTES_READ).read_until(b'\n', &mut bytes);
+        if read.map_err(Failure::with_file("read", &self.name))? == 0 {
+            return Ok(None);
+        }
+        self.count += 1;
+        for ending in [b'\n', b'\r'] {
+            bytes.pop_if(|last| *last == ending);
+        }
+        text::prompt_from_bytes(bytes)
+            .map(Some)
+            .map_err(Failure::with_file(&format!("use line {} of", self.count), &self.name))
+    }
+}
+
+fn open(path: &Path) -> Outcome<File> {
+    File::open(path).map_err(Failure::with_file("read", path))
+}
+
+pub fn read_file(path: &Path) -> Outcome<String> {
+    read_text(open(path)?, path)
+}
+
 fn read_text(source: impl Read, name: &Path) -> Outcome<String> {
     let mut bytes = Vec::new();
-    source.take(text::MAX_PROMPT_BYTES as u64 + 4).read_to_end(&mut bytes).map_err(Failure::with_file("read", name))?;
+    source.take(MOST_BYTES_READ).read_to_end(&mut bytes).map_err(Failure::with_file("read", name))?;
     text::prompt_from_bytes(bytes).map_err(Failure::with_file("use", name))
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Switch {
+    #[value(alias = "true")]
     On,
+    #[value(alias = "false")]
     Off,
 }
 
 #[derive(clap::Args)]
 pub struct ChatFlags {
     /// The system message [default: the template's own]
-    #[arg(long, allow_hyphen_values = true)]
+    #[arg(long, alias = "system-prompt", allow_hyphen_values = true)]
     pub system: Option<String>,
     /// Whether a thinking model thinks before it answers [default: the template's own]
-    #[arg(long, value_enum)]
+    #[arg(long, alias = "think", value_enum)]
     thinking: Option<Switch>,
     #[command(flatten)]
     pub template: TemplateFlag,

@@ -7,6 +7,9 @@ use widelane::import::{self, FileType};
 use crate::output::Outcome;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  widelane quantize HuggingFaceTB/SmolLM2-1.7B-Instruct -o smol.gguf --type Q8_0")]
 pub struct Args {
     /// A GGUF file, a safetensors folder, or owner/repo on the Hugging Face hub
     source: String,

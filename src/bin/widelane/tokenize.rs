@@ -3,13 +3,18 @@
 use widelane::gguf::Gguf;
 use widelane::text::Tokenizer;
 
-use crate::model_flags::ModelFlags;
+use crate::model_flags::{ModelFlags, using_only};
 use crate::output::{Outcome, print_json};
 use crate::prompt::{ChatFlags, PromptSource};
 
 #[derive(clap::Args)]
 #[command(mut_arg("chat_template_file", |arg| arg.requires("chat")))]
 #[command(mut_arg("system", |arg| arg.requires("chat")), mut_arg("thinking", |arg| arg.requires("chat")))]
+#[command(mut_args(using_only(&["model"])))]
+#[command(after_help = "\
+Examples:
+  widelane tokenize -p Hello
+  widelane tokenize --chat --system \"Be brief.\" -f question.txt")]
 pub struct Args {
     #[command(flatten)]
     source: PromptSource,
