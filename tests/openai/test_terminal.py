@@ -66,7 +66,7 @@ def test_a_full_context_is_made_room_in_only_by_consent(scripted_model: Path, tm
     chat.expect_exact(f"of the prompt's {1 + 5 + 1 + 51} tokens")
 
     # This question fits, and leaves room for one token of its answer.
-    type_line("d" * 29 + "@count", "and answer again? [Y/n]")
+    type_line("d" * 36 + "@count", "and answer again? [Y/n]")
     chat.send("y\r")
     chat.expect_exact("one two")
     type_line(f"/save {tmp_path / 'chat.json'}", "saved as")

@@ -128,7 +128,10 @@ fn every_part_of_a_split_model_is_checked_before_any_is_fetched() {
 #[test]
 fn a_refusal_keeps_the_other_types_and_an_unknown_architecture_can_still_be_requantised() {
     let mock = repository(&["m-Q4_K_M.gguf"]);
-    let unknown = bytes_of(LLAMA, |parts| parts.metadata.insert("general.architecture", "novel"));
+    let unknown = bytes_of(LLAMA, |parts| {
+        parts.metadata.insert("general.architecture", "novel");
+        lengthen_header(parts, 2_000_000);
+    });
     mock.state().files.insert("m-F32.gguf".into(), unknown);
     let user = user_of(&mock);
     user.run("pull owner/repo").text();
@@ -140,21 +143,22 @@ fn a_refusal_keeps_the_other_types_and_an_unknown_architecture_can_still_be_requ
 /// The loader is shown zeros for the weights, and must not take them for damage.
 #[test]
 fn every_architecture_passes_the_check_and_no_byte_is_fetched_twice() {
-    const FIRST_REQUEST: usize = 256 << 10;
+    const END_OF_SECOND_REQUEST: usize = 1 << 20;
     let oracles = fixture("oracle").read_dir().unwrap().flatten().map(|file| file.file_name().into_string().unwrap());
     let oracles = oracles.filter(|name| name.ends_with(".gguf")).map(|name| format!("oracle/{name}"));
     for model in oracles.chain([EVERY_TYPE.into()]) {
-        // The header is made to end where the first request does.
+        // The header is made to end where the second request does.
         let mut weights = 0;
         let unpadded = bytes_of(&model, |parts| {
             lengthen_header(parts, 0);
             weights = parts.tensors.iter().map(|tensor| tensor.bytes.len()).sum();
         });
-        let bytes = bytes_of(&model, |parts| lengthen_header(parts, FIRST_REQUEST - (unpadded.len() - weights)));
+        let bytes =
+            bytes_of(&model, |parts| lengthen_header(parts, END_OF_SECOND_REQUEST - (unpadded.len() - weights)));
         let mock = Mock::start([("m.gguf".into(), bytes.clone())].into());
         let user = user_of(&mock);
         assert_eq!(std::fs::read(user.run("pull owner/repo").text().trim_end()).unwrap(), bytes, "{model}");
-        assert_eq!(mock.downloads()[1].1, FIRST_REQUEST, "{model}");
+        assert_eq!(mock.downloads()[2].1, END_OF_SECOND_REQUEST, "{model}");
         assert_eq!(mock.state().sent, bytes.len(), "{model}");
     }
 }

@@ -18,11 +18,16 @@ use crate::{Error, LoadOptions, Result};
 const FIRST_BYTES: u64 = 256 << 10;
 /// The largest vocabularies take about this much.
 const LARGEST_STEP: u64 = 16 << 20;
+/// There is nothing to save on files this small. They may be made for tests, and fetched only to be inspected.
+const LARGEST_UNCHECKED: u64 = 1 << 20;
 /// How the reader says that it needs more of a file to reach the end of the header.
 const HEADER_IS_CUT: &str = "cut short within its metadata";
 
 /// Why the model that `downloads` make up cannot be run, if it cannot. The stand-ins are made under `scratch`.
 pub(super) fn refusal(repo: &str, downloads: &[Download], scratch: &Path) -> Result<Option<Error>> {
+    if downloads.iter().all(|download| download.is_done() || download.file().size <= LARGEST_UNCHECKED) {
+        return Ok(None);
+    }
     let folder = tempfile::tempdir_in(scratch).map_err(Error::io("write in", scratch))?;
     let stand_ins = downloads.iter().map(|download| stand_in(download, folder.path())).collect::<Result<Vec<_>>>()?;
     let checked = Gguf::open(&stand_ins[0]).and_then(|file| {

@@ -180,7 +180,6 @@ impl Hub {
     fn store_gguf(&self, purpose: Purpose, repo: &str, model: &GgufModel, entry: &Entry, tag: &str) -> Result<PathBuf> {
         let downloads = self.downloads(repo, model.files()?, entry)?;
         if purpose == Purpose::Run
-            && !downloads.iter().all(Download::is_done)
             && let Some(refusal) = headers::refusal(repo, &downloads, &entry.downloads())?
         {
             return refuse(refusal, &downloads);

@@ -6,22 +6,22 @@ use tempfile::{TempDir, tempdir};
 
 use self::mock::{Mock, REPO, id};
 use super::*;
-use crate::gguf::{TensorInfo, TensorType, Writer};
+use crate::gguf::{Metadata, TensorInfo, TensorType, Writer};
 
-/// A small model whose `general.name` is `name`.
-fn gguf(name: &str) -> Vec<u8> {
-    let (folder, model) = (tempdir().unwrap(), Gguf::open(&checkpoint_folder().with_extension("gguf")).unwrap());
-    let (path, mut metadata) = (folder.path().join("file"), model.metadata().clone());
-    metadata.insert("general.name", name);
-    let tensors = model.tensors().iter().map(|tensor| TensorInfo::new(tensor.name(), tensor.dims(), tensor.ty()));
-    let mut writer = Writer::create(&path, &metadata, &Vec::from_iter(tensors)).unwrap();
-    model.tensors().iter().for_each(|tensor| writer.write(tensor.bytes()).unwrap());
+/// A file with one tensor called `name`, which may be part `index` of two.
+fn gguf(name: &str, index: Option<u32>) -> Vec<u8> {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("file");
+    let keys = index.into_iter().flat_map(|index| [("split.no", index.into()), ("split.count", 2u32.into())]);
+    let tensors = [TensorInfo::new(name, &[256], TensorType::F32)];
+    let mut writer = Writer::create(&path, &Metadata::from_iter(keys), &tensors).unwrap();
+    writer.write(&[7; 1024]).unwrap();
     writer.finish().unwrap();
     fs::read(path).unwrap()
 }
 
 fn gguf_repo(names: &[&str]) -> Mock {
-    Mock::start(names.iter().map(|name| (name.to_string(), gguf(name))).collect())
+    Mock::start(names.iter().map(|name| (name.to_string(), gguf(name, None))).collect())
 }
 
 fn checkpoint_folder() -> PathBuf {
@@ -46,10 +46,6 @@ fn hub(mock: &Mock, home: &TempDir) -> Hub {
     hub_with_token(mock, home, None)
 }
 
-fn name_of(path: Result<PathBuf>) -> String {
-    Gguf::open(&path.unwrap()).unwrap().metadata().required::<&str>("general.name").unwrap().to_owned()
-}
-
 fn tensor_names(path: Result<PathBuf>) -> Vec<String> {
     Gguf::open(&path.unwrap()).unwrap().tensors().iter().map(|tensor| tensor.name().to_owned()).collect()
 }
@@ -65,14 +61,24 @@ fn a_tag_picks_its_file_and_a_cached_model_needs_no_request() {
     let names = ["my m-UD-Q4_K_M.gguf", "my m.q4_k_m.gguf", "m-BF16.gguf", "model-F16.gguf", "mmproj-F16.gguf"];
     let (mock, home) = (gguf_repo(&names), tempdir().unwrap());
     let hub = hub(&mock, &home);
-    assert_eq!(name_of(hub.resolve(REPO, None)), "my m.q4_k_m.gguf");
-    assert_eq!(name_of(hub.resolve(REPO, Some("F16"))), "model-F16.gguf");
-    assert_eq!(name_of(hub.resolve(REPO, Some("UD-Q4_K_M"))), "my m-UD-Q4_K_M.gguf");
+    assert_eq!(tensor_names(hub.resolve(REPO, None)), ["my m.q4_k_m.gguf"]);
+    assert_eq!(tensor_names(hub.resolve(REPO, Some("F16"))), ["model-F16.gguf"]);
+    assert_eq!(tensor_names(hub.resolve(REPO, Some("UD-Q4_K_M"))), ["my m-UD-Q4_K_M.gguf"]);
     assert_fails(hub.resolve(REPO, Some("Q4_K")), "one of m-BF16, model-F16");
 
     mock.state().requests.clear();
-    assert_eq!(name_of(hub.resolve(REPO, Some("Q4_K_M"))), "my m.q4_k_m.gguf");
+    assert_eq!(tensor_names(hub.resolve(REPO, Some("Q4_K_M"))), ["my m.q4_k_m.gguf"]);
     assert_eq!(mock.state().requests, []);
+}
+
+#[test]
+fn a_split_model_is_fetched_whole() {
+    let part =
+        |index: u32| (format!("Q8_0/m-Q8_0-0000{}-of-00002.gguf", index + 1), gguf(&format!("t{index}"), Some(index)));
+    let (mock, home) = (Mock::start([part(0)].into()), tempdir().unwrap());
+    assert_fails(hub(&mock, &home).resolve(REPO, None), "only 1 of the 2 files");
+    mock.state().files.extend([part(1)]);
+    assert_eq!(tensor_names(hub(&mock, &home).resolve(REPO, None)), ["t0", "t1"]);
 }
 
 #[test]
@@ -84,7 +90,7 @@ fn an_interrupted_download_is_resumed_or_started_again() {
         mock.state().cut_at = None;
         mock.state().ignore_ranges = ignore_ranges;
         let path = hub(&mock, &home).resolve(REPO, None).unwrap();
-        assert_eq!(fs::read(path).unwrap(), gguf("m.gguf"));
+        assert_eq!(fs::read(path).unwrap(), gguf("m.gguf", None));
         assert_eq!(mock.downloads().last().unwrap().1, 500);
     }
 }
@@ -96,8 +102,8 @@ fn wrong_bytes_are_never_kept() {
     assert_fails(hub(&mock, &home).resolve(REPO, None), "checksum");
     mock.state().corrupt = false;
     let path = hub(&mock, &home).resolve(REPO, None).unwrap();
-    fs::write(&path, &gguf("m.gguf")[..600]).unwrap();
-    assert_eq!(fs::read(hub(&mock, &home).resolve(REPO, None).unwrap()).unwrap(), gguf("m.gguf"));
+    fs::write(&path, &gguf("m.gguf", None)[..600]).unwrap();
+    assert_eq!(fs::read(hub(&mock, &home).resolve(REPO, None).unwrap()).unwrap(), gguf("m.gguf", None));
 }
 
 #[test]
@@ -107,7 +113,7 @@ fn a_token_opens_a_private_repository_and_a_wrong_name_leaves_nothing() {
     mock.state().token = Some("secret".into());
     assert_fails(hub(&mock, &home).resolve(REPO, None), "HF_TOKEN");
     assert_eq!(home.path().read_dir().unwrap().count(), 0);
-    assert_eq!(name_of(hub_with_token(&mock, &home, Some("secret\n")).resolve(REPO, None)), "m.gguf");
+    assert_eq!(tensor_names(hub_with_token(&mock, &home, Some("secret\n")).resolve(REPO, None)), ["m.gguf"]);
 }
 
 #[test]
