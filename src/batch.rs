@@ -45,6 +45,13 @@ impl<'m> Batch<'m> {
         Ok(number)
     }
 
+    /// Gives up a request, unless it has ended. What it has read is kept for later prompts.
+    pub fn cancel(&mut self, number: usize) {
+        for mut member in self.members.extract_if(.., |member| member.number == number) {
+            self.scheduler.retire(&mut member.stream);
+        }
+    }
+
     /// How many answers have not ended.
     pub fn unfinished(&self) -> usize {
         self.members.len()
