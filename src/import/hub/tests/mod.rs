@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use tempfile::{TempDir, tempdir};
 
-use self::mock::{Mock, REPO, sha256};
+use self::mock::{Mock, REPO, id};
 use super::*;
 use crate::gguf::{Metadata, TensorInfo, TensorType, Writer};
 
@@ -133,6 +133,7 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     mock.state().files.insert(CONFIG.into(), br#"{"model_type": "mamba"}"#.into());
     assert_fails(hub(&mock, &home).resolve(REPO, None), "model type mamba");
     assert!(mock.downloads().iter().all(|(name, _)| !holds_weights(name)));
+    assert_eq!(home.path().join("own/models-v1").read_dir().unwrap().count(), 0);
 }
 
 #[test]
@@ -142,7 +143,7 @@ fn the_hugging_face_cache_is_reused_online_and_offline() {
     ["blobs", "refs", "snapshots/abc"].iter().for_each(|name| fs::create_dir_all(folder.join(name)).unwrap());
     fs::write(folder.join("refs/main"), "abc").unwrap();
     for (name, bytes) in checkpoint_files() {
-        fs::write(folder.join("blobs").join(sha256(&bytes)), &bytes).unwrap();
+        fs::write(folder.join("blobs").join(id(&name, &bytes)), &bytes).unwrap();
         fs::write(folder.join("snapshots/abc").join(name), &bytes).unwrap();
     }
     let online = tensor_names(hub(&mock, &home).resolve(REPO, Some("F16")));
@@ -167,4 +168,15 @@ fn a_folder_is_converted_again_only_when_it_changes() {
     let second = Gguf::open(&convert()).unwrap();
     assert_eq!(second.metadata().required::<&str>("tokenizer.chat_template").unwrap(), "new");
     assert!(!first.exists() && !left_by_a_crash.exists());
+}
+
+#[test]
+fn whoever_waits_for_an_entry_that_is_deleted_locks_a_new_one() {
+    let home = tempdir().unwrap();
+    let entry = Cache { root: home.path().into() }.entry("owner--repo");
+    let (first, lock_path) = (entry.lock().unwrap(), home.path().join("models-v1/owner--repo/.lock"));
+    let waiting = fs::File::open(&lock_path).unwrap();
+    entry.remove_if_no_model(first).unwrap();
+    assert!(!lock_path.exists() && waiting.metadata().unwrap().len() > 0);
+    assert_eq!(entry.lock().unwrap().metadata().unwrap().len(), 0);
 }
