@@ -7,7 +7,8 @@
 #![doc = include_str!("../examples/answer.rs")]
 //! ```
 //!
-//! [`Batch`] answers many requests at once. For logits of several sequences in one pass, use [`Model::forward`] with a [`Step`] for each.
+//! [`Batch`] answers many requests at once, and [`Embedder`] gives embeddings and relevance scores. For logits of several
+//! sequences in one pass, use [`Model::forward`] with a [`Step`] for each.
 //!
 //! The default features are `server`, for the module of that name, and `cli`, for the program.
 
@@ -34,7 +35,7 @@ pub use generate::{
     Answer, EngineOptions, Event, FinishReason, GenerateOptions, Logprobs, Prompt, Request, Sampler, SamplerOptions,
     Sampling, Session, TokenLogprob, ToolChoice, Usage,
 };
-pub use model::{LoadOptions, Logits, Model, Sequence, Step, report};
+pub use model::{Embedder, LoadOptions, Logits, Model, Sequence, Step, report};
 pub use offload::{HeadPlacement, OffloadOptions};
 use widelane_base::os;
 pub use widelane_base::{Error, Result, gguf};

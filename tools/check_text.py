@@ -34,6 +34,9 @@ FAMILIES = {
     "refact": [],
     "command-r": [],
     "mpt": [],
+    "phi-3": ["microsoft-Phi-*"],
+    "deepseek-llm": [],
+    "bert-bge": [],
 }
 SEPARATOR = "\n__ggml_vocab_test__\n"
 FRAGMENTS = [

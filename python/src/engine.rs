@@ -9,9 +9,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 use serde_json::json;
 use widelane::text::ChatTemplate;
-use widelane::{Answer, Batch, EngineOptions, Error, Event, Logits, Model, Result, Step, import};
+use widelane::{Answer, Batch, Embedder, EngineOptions, Error, Event, Logits, Model, Result, Step, import};
 
 use crate::{detached, exception, on_thread, options};
+
+const TEXTS_BETWEEN_SIGNAL_CHECKS: usize = 16;
 
 #[pyclass(frozen)]
 pub struct Engine {
@@ -95,6 +97,11 @@ impl Engine {
         self.model.vocabulary()
     }
 
+    #[getter]
+    fn width(&self) -> usize {
+        self.model.width()
+    }
+
     /// Starts a request.
     fn submit(&self, python: Python<'_>, request: &str) -> PyResult<Ticket> {
         detached(python, || {
@@ -154,6 +161,27 @@ impl Engine {
             }
             Ok(())
         })
+    }
+
+    /// Native-endian f32: an embedding of each text, or its score for `query`.
+    fn embed<'py>(
+        &self,
+        python: Python<'py>,
+        texts: Vec<String>,
+        query: Option<&str>,
+        truncate: bool,
+    ) -> PyResult<Bound<'py, PyByteArray>> {
+        let mut embedder = detached(python, || Embedder::new(&self.model))?;
+        embedder.cuts_long_inputs = truncate;
+        let mut values = Vec::new();
+        for texts in texts.chunks(TEXTS_BETWEEN_SIGNAL_CHECKS) {
+            values.extend(detached(python, || match query {
+                Some(query) => embedder.rank(query, texts),
+                None => Ok(embedder.embed(texts)?.concat()),
+            })?);
+            python.check_signals()?;
+        }
+        Ok(PyByteArray::new(python, bytemuck::cast_slice(&values)))
     }
 
     fn tokenize(&self, python: Python<'_>, text: &str) -> PyResult<Vec<u32>> {

@@ -155,3 +155,15 @@ def test_another_thread_runs_meanwhile_and_ctrl_c_ends_the_work(job: str) -> Non
         model.chat("x" * length, max_tokens=1) if job == "chat" else model.logits([1] * length)
     interrupter.join()
     assert len(model.chat("Hello", **SEEDED).ids) == 12
+
+
+def test_embeddings_and_scores_are_those_of_transformers() -> None:
+    folder = MODEL.parents[1] / "encoders"
+    expected = json.loads((folder / "expected.json").read_text("utf-8"))
+    texts, results = expected["texts"], expected["results"]
+    embedder, reranker = widelane.Model(folder / "bert-mean.gguf"), widelane.Model(folder / "qwen3-reranker.gguf")
+    np.testing.assert_allclose(embedder.embed(texts), results["bert-mean"], atol=1e-3)
+    np.testing.assert_allclose(reranker.rank(expected["query"], texts), np.ravel(results["qwen3-reranker"]), atol=1e-3)
+    with pytest.raises(widelane.ContextFullError):
+        embedder.embed("the " * 200)
+    assert embedder.embed("the " * 200, truncate=True).shape == (32,)

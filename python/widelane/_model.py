@@ -79,10 +79,19 @@ class Model:
 
     def logits(self, ids: Iterable[SupportsIndex]) -> NDArray[np.float32]:
         """A row for each id, with the logits of the token that follows it."""
-        # The command starts through this package, and should not wait for NumPy.
-        import numpy as np
+        return floats(self._engine.logits(checked_ids(ids))).reshape(-1, self._engine.vocabulary)
 
-        return np.frombuffer(self._engine.logits(checked_ids(ids)), np.float32).reshape(-1, self._engine.vocabulary)
+    def embed(self, texts: str | Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """A row of unit length for each text, or the row of one. A text that is too long raises, unless `truncate`."""
+        if isinstance(texts, str):
+            return floats(self._engine.embed([texts], None, truncate))
+        return floats(self._engine.embed(list(texts), None, truncate)).reshape(-1, self._engine.width)
+
+    def rank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """A reranker's score for each document, in the documents' order."""
+        if isinstance(documents, str):
+            raise InputError("rank takes a list of documents")
+        return floats(self._engine.embed(list(documents), query, truncate))
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of `text`, with none added. A control token's text stays text."""
@@ -91,6 +100,13 @@ class Model:
     def detokenize(self, ids: Iterable[SupportsIndex]) -> str:
         """The text of `ids`."""
         return self._engine.detokenize(checked_ids(ids))
+
+
+def floats(data: bytearray) -> NDArray[np.float32]:
+    # The command starts through this package, and should not wait for NumPy.
+    import numpy as np
+
+    return np.frombuffer(data, np.float32)
 
 
 def checked_ids(ids: Iterable[SupportsIndex]) -> list[int]:

@@ -19,6 +19,8 @@ pub struct Layout<'a> {
     /// Whether FFNs and experts have a gate.
     pub gated: bool,
     pub hidden: usize,
+    /// An embedder is saved without its head.
+    pub(super) writes_text: bool,
     pub(super) weights: Weights,
     tensors: Vec<SourceTensor>,
     /// While this is set, names are within that layer.
@@ -36,6 +38,7 @@ impl<'a> Layout<'a> {
             final_norm: "output_norm",
             gated: true,
             hidden,
+            writes_text: true,
             weights,
             tensors: Vec::new(),
             layer: None,
@@ -45,6 +48,11 @@ impl<'a> Layout<'a> {
     /// Gives a family's tensors the usual names. Each pair is a part of a name, and what replaces it.
     pub fn rename(&mut self, pairs: &[(&str, &str)]) {
         self.weights.rename(|name| Some(pairs.iter().fold(name, |name, (own, usual)| name.replace(own, usual))));
+    }
+
+    /// Leaves out the tensors whose names begin in one of these ways.
+    pub fn leave_out(&mut self, starts: &[&str]) {
+        self.weights.rename(|name| (!starts.iter().any(|start| name.starts_with(start))).then_some(name));
     }
 
     /// Leaves out the layers after the last, which are draft blocks.
@@ -72,16 +80,24 @@ impl<'a> Layout<'a> {
     pub fn stack_with_first_norm(&mut self, norm: &str, layer: impl Fn(&mut Self, usize) -> Result<()>) -> Result<()> {
         let table = [self.config.vocab_size.get(), self.hidden];
         self.copy("embed_tokens.weight", "token_embd.weight", &table)?;
+        self.each_layer(|layout, index| {
+            layout.norm(norm, "attn_norm", layout.hidden)?;
+            layer(layout, index)
+        })?;
+        self.norm("norm", self.final_norm, self.hidden)?;
+        if self.has("lm_head.weight") || self.writes_text && self.config.tie_word_embeddings == Some(false) {
+            self.copy("lm_head.weight", "output.weight", &table)?;
+        }
+        Ok(())
+    }
+
+    /// Calls `layer` for each, with names taken to be within it.
+    pub fn each_layer(&mut self, layer: impl Fn(&mut Self, usize) -> Result<()>) -> Result<()> {
         for index in 0..self.config.num_hidden_layers.get() {
             self.layer = Some(index);
-            self.norm(norm, "attn_norm", self.hidden)?;
             layer(self, index)?;
         }
         self.layer = None;
-        self.norm("norm", self.final_norm, self.hidden)?;
-        if self.has("lm_head.weight") || self.config.tie_word_embeddings == Some(false) {
-            self.copy("lm_head.weight", "output.weight", &table)?;
-        }
         Ok(())
     }
 
@@ -197,6 +213,11 @@ impl<'a> Layout<'a> {
         let view = self.take(&format!("{from}.weight"), &[len])?;
         self.push(&format!("{to}.weight"), view, self.adjust_gain);
         Ok(())
+    }
+
+    pub fn layer_norm(&mut self, from: &str, to: &str) -> Result<()> {
+        self.norm(from, to, self.hidden)?;
+        self.copy(&format!("{from}.bias"), &format!("{to}.bias"), &[self.hidden])
     }
 
     pub fn copy(&mut self, from: &str, to: &str, shape: &[usize]) -> Result<()> {

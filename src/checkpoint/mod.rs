@@ -10,6 +10,7 @@ mod layout;
 mod mamba;
 mod model_keys;
 mod mxfp4;
+mod pooling;
 mod rope;
 mod source;
 mod vocabulary;
@@ -74,7 +75,9 @@ pub struct Checkpoint {
 
 /// Whether a conversion reads the file `name` for anything but weights.
 pub fn describes_model(name: &str) -> bool {
-    [CONFIG, GENERATION, weights::INDEX].contains(&name) || vocabulary::FILES.contains(&name)
+    [CONFIG, GENERATION, weights::INDEX].contains(&name)
+        || vocabulary::FILES.contains(&name)
+        || pooling::FILES.contains(&name)
 }
 
 impl Checkpoint {
@@ -87,6 +90,8 @@ impl Checkpoint {
                 files.insert(name, path);
             }
         }
+        let within_folders = pooling::FILES.map(|name| (name.to_owned(), folder.join(name)));
+        files.extend(within_folders.into_iter().filter(|(_, path)| path.is_file()));
         if !files.keys().any(|name| holds_weights(name)) {
             return Err(Error::BadInput(format!(
                 "the folder {} has no safetensors weights; give a GGUF file by its own path",
@@ -102,12 +107,14 @@ impl Checkpoint {
     pub fn check_supported(&self, known: &[&Conversion]) -> Result<()> {
         let (conversion, config) = Config::read(self, known)?;
         (conversion.keys)(&config)?;
+        pooling::read(self)?;
         vocabulary::check_supported(self)
     }
 
     pub fn open(&self, known: &[&Conversion]) -> Result<Source> {
         let (conversion, config) = Config::read(self, known)?;
-        let keys = (conversion.keys)(&config)?;
+        let (mut keys, pooling) = ((conversion.keys)(&config)?, pooling::read(self)?);
+        pooling.into_iter().for_each(|pooling| keys.set_size("pooling_type", pooling));
         if let Some(window) = keys.context_cut_to {
             tracing::warn!("{} attends to a sliding window, so its context is cut to {window} tokens", self.label);
         }
@@ -115,6 +122,7 @@ impl Checkpoint {
         metadata.insert("general.name", self.name.as_str());
         // The shapes bound the sizes in the configuration, so they are checked before anything is allocated.
         let mut layout = Layout::new(&config, Weights::open(self)?);
+        layout.writes_text = pooling.is_none();
         (conversion.tensors)(&mut layout)?;
         let tensors = layout.finish()?;
         vocabulary::write_keys(self, &config, &mut metadata)?;

@@ -54,6 +54,7 @@ enum TokenType {
 enum Kind {
     ByteLevel { pre_tokenizer: &'static str },
     SentencePiece { space_prefix: bool },
+    WordPiece { lowercases: bool, strips_accents: bool },
 }
 
 /// The parts of `tokenizer.json` that GGUF keeps.
@@ -67,7 +68,7 @@ struct Tokenizer {
     pre_tokenizer: Json,
     #[serde(default)]
     post_processor: Json,
-    model: Bpe,
+    model: Pieces,
 }
 
 #[derive(Deserialize)]
@@ -80,8 +81,10 @@ struct AddedToken {
 }
 
 #[derive(Deserialize)]
-struct Bpe {
+struct Pieces {
     vocab: HashMap<String, usize>,
+    continuing_subword_prefix: Option<String>,
+    #[serde(default)]
     merges: Vec<Merge>,
     #[serde(default)]
     byte_fallback: bool,
@@ -117,8 +120,10 @@ pub(super) fn write_keys(checkpoint: &Checkpoint, config: &Config, metadata: &mu
             tokenizer.added_tokens.push(AddedToken { id, ..token });
         }
     }
-    let (tokens, types) = tokenizer.table(config.vocab_size.get()).map_err(|why| checkpoint.damaged(TOKENIZER, why))?;
+    let (mut tokens, types) =
+        tokenizer.table(config.vocab_size.get()).map_err(|why| checkpoint.damaged(TOKENIZER, why))?;
 
+    let mut roles = vec![("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
     match tokenizer.kind()? {
         Kind::ByteLevel { pre_tokenizer } => {
             metadata.insert("tokenizer.ggml.model", "gpt2");
@@ -134,8 +139,22 @@ pub(super) fn write_keys(checkpoint: &Checkpoint, config: &Config, metadata: &mu
                 metadata.insert("tokenizer.ggml.prepend_scheme", scheme);
             }
         }
+        Kind::WordPiece { lowercases, strips_accents } => {
+            metadata.insert("tokenizer.ggml.model", "bert");
+            metadata.insert("tokenizer.ggml.normalizer.lowercase", lowercases);
+            metadata.insert("tokenizer.ggml.normalizer.strip_accents", strips_accents);
+            metadata.insert(
+                "tokenizer.ggml.token_type_count",
+                config.field("type_vocab_size").as_u64().unwrap_or(1) as u32,
+            );
+            // GGUF marks the pieces that begin a word, and not those that go on with one.
+            for (token, _) in tokens.iter_mut().zip(&types).filter(|(_, ty)| matches!(ty, TokenType::Normal)) {
+                *token = token.strip_prefix("##").map_or_else(|| format!("▁{token}"), str::to_owned);
+            }
+            roles.extend([("cls", "bos"), ("sep", "seperator")]);
+        }
     }
-    for (role, key) in [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")] {
+    for (role, key) in roles {
         let named = &settings[format!("{role}_token")];
         let by_name =
             named.as_str().or(named["content"].as_str()).and_then(|name| tokens.iter().position(|t| t == name));
@@ -189,7 +208,9 @@ impl Tokenizer {
     fn kind(&self) -> Result<Kind> {
         let normalizers = steps(&self.normalizer, "normalizers");
         let splitters = steps(&self.pre_tokenizer, "pretokenizers");
-        let kind = if self.model.byte_fallback {
+        let kind = if self.model.continuing_subword_prefix.as_deref() == Some("##") {
+            word_piece(&normalizers, &splitters)
+        } else if self.model.byte_fallback {
             sentencepiece_prefix(&normalizers, &splitters).map(|space_prefix| Kind::SentencePiece { space_prefix })
         } else {
             let name = byte_level_name(&splitters).filter(|_| normalizers.iter().all(|step| step["type"] == "NFC"));
@@ -198,7 +219,7 @@ impl Tokenizer {
         kind.ok_or_else(|| {
             let known = SPLIT_PATTERNS.map(|(name, _)| name).join(", ");
             unsupported(format!(
-                "a tokenizer whose normalizer and pre_tokenizer are not those of SentencePiece, gpt-2, smollm, \
+                "a tokenizer whose normalizer and pre_tokenizer are not those of SentencePiece, BERT, gpt-2, smollm, \
                  deepseek-v3, deepseek-llm, {known}"
             ))
         })
@@ -249,6 +270,15 @@ impl Tokenizer {
         let is_special = |piece: Option<&Json>| piece.map(|piece| piece.get("SpecialToken").is_some());
         template.map_or((None, None), |pieces| (is_special(pieces.first()), is_special(pieces.last())))
     }
+}
+
+fn word_piece(normalizers: &[&Json], splitters: &[&Json]) -> Option<Kind> {
+    let ([rule], [splitter]) = (normalizers, splitters) else { return None };
+    let is_berts =
+        rule["clean_text"] == true && rule["handle_chinese_chars"] == true && splitter["type"] == "BertPreTokenizer";
+    let lowercases = rule["lowercase"] == true;
+    is_berts
+        .then(|| Kind::WordPiece { lowercases, strips_accents: rule["strip_accents"].as_bool().unwrap_or(lowercases) })
 }
 
 fn byte_level_name(splitters: &[&Json]) -> Option<&'static str> {

@@ -95,6 +95,7 @@ impl Preparer {
 
     /// This can take long, so a server does it away from the model's thread.
     pub fn prepare(&self, model: &Model, request: &Request) -> Result<Prepared, Refusal> {
+        model.check_that_it_writes()?;
         let tokenizer = model.tokenizer()?;
         let options = GenerateOptions {
             sampler: request.sampling.over(&self.sampling_defaults),

@@ -179,9 +179,10 @@ fn is_sensitive(layer: usize, layers: usize) -> bool {
     layer < layers / 8 || layer >= 7 * layers / 8 || (layer - layers / 8) % 3 == 2
 }
 
-/// Norms, routers, convolutions and position tables are small and sensitive, and are never quantised.
+/// Norms, routers, classifiers, convolutions and position tables are small and sensitive, and are never quantised.
 fn is_weight_matrix(tensor: &TensorInfo) -> bool {
-    const EXACT: [&str; 6] = ["_norm.", "ffn_gate_inp", "conv", "per_layer_model_proj", "position_embd", "token_types"];
+    const EXACT: [&str; 7] =
+        ["cls.", "_norm.", "ffn_gate_inp", "conv", "per_layer_model_proj", "position_embd", "token_types"];
     tensor.dims[1..].iter().any(|&dim| dim > 1)
         && tensor.name.ends_with("weight")
         && !EXACT.iter().any(|part| tensor.name.contains(part))

@@ -109,6 +109,14 @@ impl Model {
         next
     }
 
+    pub(crate) fn check_that_it_writes(&self) -> Result<()> {
+        let problem = "the model is an encoder (attention.causal is false), so it writes no text";
+        match self.looks_ahead {
+            true => Err(Error::Unsupported(format!("{problem}; use `widelane embed` or /v1/embeddings"))),
+            false => Ok(()),
+        }
+    }
+
     fn check(&self, step: &Step<'_>, wanted: Yield) -> Result<()> {
         let refuse = |problem: String| Err(Error::BadInput(problem));
         let (held, count) = (step.sequence.tokens.len(), step.tokens.len());
@@ -130,9 +138,8 @@ impl Model {
                 return refuse("the embeddings hold NaN or an infinity".into());
             }
         }
-        if self.looks_ahead && wanted == Yield::Logits {
-            let problem = "the model is an encoder (attention.causal is false), so it gives hidden rows and no text";
-            return Err(Error::Unsupported(problem.into()));
+        if wanted == Yield::Logits {
+            self.check_that_it_writes()?;
         }
         if self.looks_ahead && (held > 0 || count > self.options.batch) {
             let batch = self.options.batch;

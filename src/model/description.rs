@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::blocks::PlacesSpec;
 use super::sublayer::SublayerSpec;
 
 pub struct Description {
@@ -10,6 +11,10 @@ pub struct Description {
     pub trained_context: usize,
     /// The ε of every norm.
     pub epsilon: f32,
+    /// Whether norms subtract the mean and add a bias. If not, they are RMS norms.
+    pub has_layer_norms: bool,
+    /// What BERT adds to a token's embedding.
+    pub places: Option<PlacesSpec>,
     /// What a token's embedding is multiplied by.
     pub embedding_scale: Option<f32>,
     /// The length of a small second embedding that each layer has of each token.
@@ -18,8 +23,8 @@ pub struct Description {
     pub layers: Vec<Vec<SublayerSpec>>,
     /// The file's blocks after the last layer, which guess later tokens and do not change the logits.
     pub draft_blocks: Range<usize>,
-    /// The tensor of the norm after the last layer.
-    pub final_norm: &'static str,
+    /// The tensor of the norm after the last layer. A model with none has no head either, and gives no logits.
+    pub final_norm: Option<&'static str>,
     /// What the logits are multiplied by, before any cap.
     pub logit_scale: Option<f32>,
     /// With a cap `c`, a logit `x` becomes `c * tanh(x / c)`.

@@ -70,7 +70,8 @@ impl Forward<'_> {
                 apply_head(network, device, pass.cpu, pass.memory, out)
             }
             Yield::HiddenRows => {
-                let (floats, residual, norm) = (pass.cpu.floats(), &pass.memory.residual, Some(&network.head.norm));
+                let (floats, residual) = (pass.cpu.floats(), &pass.memory.residual);
+                let norm = network.head.as_ref().map(|head| &head.norm);
                 pass.cpu.enter("norm");
                 pass.cpu.map_rows(out, network.width, |row, out| copy_row(floats, residual, row, norm, out));
                 Ok(())
@@ -80,8 +81,8 @@ impl Forward<'_> {
 
     /// Scales and caps one sequence's logits, and fails if its rows are not all finite.
     pub fn finish(self, cpu: &mut Cpu, wanted: Yield, rows: &mut [f32]) -> Result<()> {
-        let (head, floats) = (&self.network.head, cpu.floats());
-        let (scale, cap) = if wanted == Yield::Logits { (head.scale, head.cap) } else { (None, None) };
+        let (head, floats) = (self.network.head.as_ref().filter(|_| wanted == Yield::Logits), cpu.floats());
+        let (scale, cap) = head.map_or((None, None), |head| (head.scale, head.cap));
         if let Some(scale) = scale {
             cpu.map_rows(rows, self.network.vocabulary(), |_, row| floats.scale(row, scale));
         }
@@ -124,6 +125,9 @@ impl Forward<'_> {
                 floats.scale(out, scale);
             }
         });
+        if let Some(places) = &network.places {
+            cpu.map_rows(&mut memory.residual, network.width, |row, out| places.add(floats, batch.before(row), out));
+        }
         if let Some(per_layer) = &network.per_layer {
             let width = per_layer.projection.rows();
             cpu.map_rows(memory.per_layer.resized(rows * width), width, |row, out| look_up(&per_layer.table, row, out));

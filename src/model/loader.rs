@@ -65,6 +65,7 @@ pub struct Loader<'a> {
     pub keys: Keys<'a>,
     pub width: usize,
     pub epsilon: f32,
+    pub has_layer_norms: bool,
     /// The context that the user asked for, if any.
     context: Option<usize>,
     dispatch: &'a mut Dispatch,
@@ -74,7 +75,16 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub fn new(keys: Keys<'a>, width: usize, epsilon: f32, context: Option<usize>, dispatch: &'a mut Dispatch) -> Self {
-        Self { keys, width, epsilon, context, dispatch, used: HashSet::new(), ropes: Vec::new() }
+        Self {
+            keys,
+            width,
+            epsilon,
+            has_layer_norms: false,
+            context,
+            dispatch,
+            used: HashSet::new(),
+            ropes: Vec::new(),
+        }
     }
 
     /// Takes a tensor of any shape.
@@ -117,7 +127,8 @@ impl<'a> Loader<'a> {
     }
 
     pub fn norm(&mut self, name: &str, len: usize) -> Result<Norm> {
-        Ok(Norm { weights: self.values(name, &[len])?, epsilon: self.epsilon, shift: None })
+        let shift = self.has_layer_norms.then(|| self.values(&format!("{name}.bias"), &[len])).transpose()?;
+        Ok(Norm { weights: self.values(name, &[len])?, epsilon: self.epsilon, shift })
     }
 
     /// A matrix that adds its bias, if the file has one.

@@ -33,6 +33,7 @@ impl MemoryNeed {
         let translated = super::ollama::translated(file);
         let file = translated.as_ref().unwrap_or(file);
         let network = Network::open(file, options.context, &mut Dispatch::new(Some(Isa::Scalar), false, None)?)?;
+        let options = &network.fitted(options);
         Ok(need(&network, &Placement::default(), options, options.context.unwrap_or(network.trained_context)))
     }
 

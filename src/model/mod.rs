@@ -2,7 +2,9 @@
 
 mod batching;
 mod blocks;
+mod classifier;
 mod description;
+pub(crate) mod embedder;
 pub(crate) mod families;
 mod forward;
 mod identity;
@@ -29,6 +31,7 @@ mod sublayer;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
+pub use embedder::Embedder;
 pub use memory::MemoryNeed;
 pub use options::LoadOptions;
 pub use sequence::Sequence;
@@ -89,10 +92,15 @@ impl Model {
         let (floats, loops) = dispatch.floats();
         let threads = options.threads.map_or_else(Threads::detect, Threads::exactly);
         let mut cpu = Cpu::new(threads, floats)?;
-        let mut options = options.clone();
+        let mut options = network.fitted(options);
         let (placement, budget) = placement::place(&mut network, &mut options, &mut cpu)?;
         if budget.context > network.trained_context {
             tracing::warn!("the model was trained on at most {} tokens of context", network.trained_context);
+        }
+        if network.places.is_some() && network.classifier.as_ref().is_some_and(|it| !it.has_pooler()) {
+            tracing::warn!(
+                "the file lacks the reranker's pooler, so its scores are not the original's; convert the checkpoint"
+            );
         }
         tracing::debug!("{threads:?}, a context of {}, float loops on {}", budget.context, loops.isa);
         for matrix in placement.host_matrices(&network) {

@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
-use super::blocks::PerLayerEmbedding;
+use super::blocks::{PerLayerEmbedding, Places};
+use super::classifier::Classifier;
 use super::description::Description;
 use super::families;
 use super::keys::{Keys, KeysRead};
 use super::loader::{Loader, Norm, Table};
+use super::options::LoadOptions;
 use super::rope::Rope;
 use super::state::Rewind;
 use super::sublayer::Sublayer;
@@ -19,11 +21,14 @@ pub struct Network {
     pub trained_context: usize,
     pub embedding: Table,
     pub embedding_scale: Option<f32>,
+    pub places: Option<Places>,
     pub per_layer: Option<PerLayerEmbedding>,
     pub ropes: Vec<Rope>,
     /// The sublayers of each of the file's layers.
     pub layers: Vec<Vec<Sublayer>>,
-    pub head: Head,
+    /// BERT has none.
+    pub head: Option<Head>,
+    pub classifier: Option<Classifier>,
 }
 
 /// What turns a row of the residual into logits.
@@ -47,6 +52,8 @@ impl Network {
             width,
             trained_context,
             epsilon,
+            has_layer_norms,
+            places,
             embedding_scale,
             per_layer_embedding,
             layers: specs,
@@ -56,8 +63,10 @@ impl Network {
             logit_cap,
         } = description;
         let mut loader = Loader::new(keys, width, epsilon, context, dispatch);
+        loader.has_layer_norms = has_layer_norms;
         let vocabulary = loader.any_tensor("token_embd")?.dims().get(1).copied().unwrap_or(1);
         let embedding = Table(loader.tensor("token_embd", &[width, vocabulary])?.clone());
+        let places = places.map(|spec| spec.load(&mut loader, trained_context)).transpose()?;
 
         let (mut layers, mut indices) = (Vec::new(), 0..);
         for (layer, specs) in specs.into_iter().enumerate() {
@@ -71,19 +80,48 @@ impl Network {
         let per_layer =
             per_layer_embedding.map(|size| PerLayerEmbedding::load(&mut loader, size, layers.len(), vocabulary));
         let per_layer = per_layer.transpose()?;
-        let head = Head {
-            norm: loader.norm(final_norm, width)?,
-            matrix: loader
-                .matrix(if keys.has_tensor("output") { "output" } else { "token_embd" }, &[width, vocabulary])?,
-            scale: logit_scale,
-            cap: logit_cap,
-        };
+        let head = final_norm.map(|norm| -> Result<Head> {
+            let matrix = if keys.has_tensor("output") { "output" } else { "token_embd" };
+            let (norm, matrix) = (loader.norm(norm, width)?, loader.matrix(matrix, &[width, vocabulary])?);
+            Ok(Head { norm, matrix, scale: logit_scale, cap: logit_cap })
+        });
+        let (head, classifier) = (head.transpose()?, Classifier::load(&mut loader)?);
         let ropes = loader.finish(draft_blocks)?;
-        Ok(Self { width, trained_context, embedding, embedding_scale, per_layer, ropes, layers, head })
+        Ok(Self {
+            width,
+            trained_context,
+            embedding,
+            embedding_scale,
+            places,
+            per_layer,
+            ropes,
+            layers,
+            head,
+            classifier,
+        })
+    }
+
+    /// BERT has no place for a token past those that it was trained on, and reads an input in one pass.
+    pub fn fitted(&self, options: &LoadOptions) -> LoadOptions {
+        let mut options = options.clone();
+        if self.places.is_some() {
+            let context = options.context.map_or(self.trained_context, |asked| asked.min(self.trained_context));
+            (options.context, options.batch) = (Some(context), options.batch.max(context));
+        }
+        options
+    }
+
+    /// For work on logits, which is asked only of a network that has them.
+    pub fn head(&self) -> &Head {
+        self.head.as_ref().expect("the network has a head")
+    }
+
+    pub fn head_matrix_mut(&mut self) -> &mut Matrix {
+        &mut self.head.as_mut().expect("the network has a head").matrix
     }
 
     pub fn vocabulary(&self) -> usize {
-        self.head.matrix.rows()
+        self.embedding.0.dims().get(1).copied().unwrap_or(1)
     }
 
     pub fn sublayers(&self) -> impl DoubleEndedIterator<Item = &Sublayer> {
@@ -111,7 +149,7 @@ impl Network {
         let layers = self.layers.iter().enumerate().flat_map(|(index, layer)| {
             layer.iter().flat_map(move |sublayer| sublayer.owners(index).zip(sublayer.body.matrices()))
         });
-        first.chain(layers).chain([(Owner::Head, &self.head.matrix)])
+        first.chain(layers).chain(self.head.iter().map(|head| (Owner::Head, &head.matrix)))
     }
 
     pub fn matrices_by_owner_mut(&mut self) -> impl Iterator<Item = (Owner, &mut Matrix)> {
@@ -119,7 +157,7 @@ impl Network {
         let layers = self.layers.iter_mut().enumerate().flat_map(|(index, layer)| {
             layer.iter_mut().flat_map(move |sublayer| sublayer.owners(index).zip(sublayer.body.matrices_mut()))
         });
-        first.chain(layers).chain([(Owner::Head, &mut self.head.matrix)])
+        first.chain(layers).chain(self.head.iter_mut().map(|head| (Owner::Head, &mut head.matrix)))
     }
 
     pub fn matrices(&self) -> Vec<&Matrix> {

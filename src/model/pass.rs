@@ -52,6 +52,12 @@ impl Batch<'_, '_> {
         self.steps[index].tokens[self.parts[index].tokens.start + offset]
     }
 
+    /// The tokens of the row's step that come before it. Valid until rows are dropped.
+    pub fn before(&self, row: usize) -> &[u32] {
+        let (index, offset) = self.part_of(row);
+        &self.steps[index].tokens[..self.parts[index].tokens.start + offset]
+    }
+
     /// The row's embedding, if the caller gave it. Valid until rows are dropped.
     pub fn embedding(&self, row: usize, width: usize) -> Option<&[f32]> {
         let (index, offset) = self.part_of(row);

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 pub use super::MemoryNeed;
-use super::{LoadOptions, Logits, Model, Runner, Step};
+use super::{LoadOptions, Logits, Model, Runner, Sequence, Step};
 use crate::Result;
 use crate::cpu::{Choice, Dispatch, Isa, MATRIX_TYPES, Matrix, Operation, Signature};
 pub use crate::cpu::{Host, Limits, Phase, Profile, ProfileRow, Threads, Timing};
@@ -252,13 +252,13 @@ impl Model {
         let length = PROMPT_TOKENS.max(experts / used + 1).max(streamed).min(self.context);
         let tokens: Vec<u32> = (0..length).map(|index| (index * 37 % self.vocabulary()) as u32).collect();
 
-        let mut logits = Vec::new();
-        self.forward(&mut [Step::new(&mut self.sequence(), &tokens, Logits::All)], &mut logits)?;
-        let report = self.collect_calls(None, Phase::Prefill);
-        let mut sequence = self.sequence();
-        for token in tokens.chunks(1).take(DECODED_TOKENS) {
-            self.forward(&mut [Step::new(&mut sequence, token, Logits::Last)], &mut logits)?;
-        }
+        let run = |sequence: &mut Sequence, tokens: &[u32]| match self.looks_ahead {
+            true => self.forward_hidden(&mut [Step::new(&mut self.sequence(), tokens, Logits::All)], &mut Vec::new()),
+            false => self.forward(&mut [Step::new(sequence, tokens, Logits::All)], &mut Vec::new()),
+        };
+        run(&mut self.sequence(), &tokens)?;
+        let (report, mut sequence) = (self.collect_calls(None, Phase::Prefill), self.sequence());
+        tokens.chunks(1).take(DECODED_TOKENS).try_for_each(|token| run(&mut sequence, token))?;
         Ok(self.collect_calls(Some(report), Phase::Decode))
     }
 

@@ -19,12 +19,19 @@ pub struct SublayerSpec {
     pub output_scale: Option<f32>,
     /// One learnt value, by which the whole residual is multiplied after the addition.
     pub residual_scale: Option<&'static str>,
+    /// A norm on the whole residual, after that.
+    pub residual_norm: Option<&'static str>,
 }
 
 impl SublayerSpec {
     /// The usual sublayer, which adds `body(norm(x))` to `x`.
     pub fn new(norm: &'static str, body: BodySpec) -> Self {
-        Self { norm: Some(norm), body, output_norm: None, output_scale: None, residual_scale: None }
+        Self { norm: Some(norm), ..Self::bare(body) }
+    }
+
+    /// One that adds `body(x)` to `x`.
+    pub fn bare(body: BodySpec) -> Self {
+        Self { norm: None, body, output_norm: None, output_scale: None, residual_scale: None, residual_norm: None }
     }
 }
 
@@ -36,11 +43,12 @@ pub struct Sublayer {
     pub output_norm: Option<Norm>,
     pub output_scale: Option<f32>,
     pub residual_scale: Option<f32>,
+    pub residual_norm: Option<Norm>,
 }
 
 impl Sublayer {
     pub fn load(spec: SublayerSpec, index: usize, loader: &mut Loader<'_>) -> Result<Self> {
-        let SublayerSpec { norm, body, output_norm, output_scale, residual_scale } = spec;
+        let SublayerSpec { norm, body, output_norm, output_scale, residual_scale, residual_norm } = spec;
         let width = loader.width;
         Ok(Self {
             index,
@@ -49,6 +57,7 @@ impl Sublayer {
             output_norm: output_norm.map(|name| loader.norm(name, width)).transpose()?,
             output_scale,
             residual_scale: residual_scale.map(|name| loader.values(name, &[1])).transpose()?.map(|scale| scale[0]),
+            residual_norm: residual_norm.map(|name| loader.norm(name, width)).transpose()?,
         })
     }
 
@@ -97,6 +106,10 @@ impl Sublayer {
         }
         if let Some(scale) = self.residual_scale {
             cpu.map_rows(residual, width, |_, row| floats.scale(row, scale));
+        }
+        if let Some(norm) = &self.residual_norm {
+            cpu.enter("norm");
+            cpu.map_rows(residual, width, |_, row| norm.apply(floats, row));
         }
     }
 }

@@ -23,6 +23,7 @@ mod worker;
 mod anthropic;
 mod clock;
 mod dialect;
+mod embeddings;
 mod error;
 mod llama_cpp;
 mod ollama;

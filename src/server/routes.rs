@@ -17,7 +17,7 @@ use super::intake::off_this_thread;
 use super::models::{Entry, InUse, Models};
 use super::service::Service;
 use super::stopping::Phase;
-use super::{anthropic, guard, ollama, openai, page, send, tokens};
+use super::{anthropic, embeddings, guard, ollama, openai, page, send, tokens};
 
 type Shared = State<Arc<Service>>;
 
@@ -32,6 +32,11 @@ pub fn router(service: Arc<Service>) -> Router {
         let count =
             move |State(service): Shared, request| async move { tokens::count(&service, endpoint, request).await };
         router = router.route(path, post(count));
+    }
+    for (path, form) in embeddings::Form::PATHS {
+        let embed =
+            move |State(service): Shared, request| async move { embeddings::answer(&service, form, request).await };
+        router = router.route(path, post(embed));
     }
     router
         .route("/v1/responses/{id}", get(stored_response).delete(forget_response))

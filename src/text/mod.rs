@@ -16,6 +16,7 @@ mod stream;
 mod template;
 mod tokenizer;
 mod vocabulary;
+mod word_piece;
 
 pub use message::{FunctionCall, Message, Role, ToolCall};
 pub use prompt::{MAX_PROMPT_BYTES, prompt_from_bytes};
@@ -24,3 +25,4 @@ pub use reply::{ReplyParser, ReplyPart};
 pub use stream::TextStream;
 pub use template::{ChatOptions, ChatTemplate};
 pub use tokenizer::Tokenizer;
+pub(crate) use word_piece::separator as word_piece_separator;

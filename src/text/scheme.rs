@@ -3,6 +3,7 @@
 use super::patterns::*;
 use super::split::Split;
 use super::vocabulary::Spelling;
+use super::word_piece::WordPiece;
 use crate::gguf::Metadata;
 use crate::{Error, Result};
 
@@ -16,6 +17,8 @@ pub(super) struct Scheme {
     pub whole_words: bool,
     /// Whether prompts start with BOS, if the file does not say.
     pub adds_bos: bool,
+    /// If there is this, it does all the work, with no splits or merges.
+    pub word_piece: Option<WordPiece>,
 }
 
 impl Scheme {
@@ -26,10 +29,12 @@ impl Scheme {
             scored,
             whole_words: false,
             adds_bos: true,
+            word_piece: None,
         };
         match metadata.required::<&str>("tokenizer.ggml.model")? {
             "llama" => Ok(spaced(Split::Never, true)),
             "gemma4" => Ok(spaced(Split::Lines, false)),
+            "bert" => Ok(Self { word_piece: Some(WordPiece::from_metadata(metadata)?), ..spaced(Split::Never, false) }),
             "gpt2" => Self::byte_level(metadata.optional::<&str>("tokenizer.ggml.pre")?.ok_or_else(|| {
                 Error::Unsupported(
                     "the file does not name its pre-tokenizer (tokenizer.ggml.pre); use a newer conversion of the model"
@@ -37,14 +42,20 @@ impl Scheme {
                 )
             })?),
             other => Err(Error::Unsupported(format!(
-                "the tokenizer {other:?} is not supported; the supported ones are gpt2, llama and gemma4"
+                "the tokenizer {other:?} is not supported; the supported ones are gpt2, llama, gemma4 and bert"
             ))),
         }
     }
 
     fn byte_level(name: &str) -> Result<Self> {
-        let plain =
-            |split| Self { spelling: Spelling::ByteLevel, split, scored: false, whole_words: false, adds_bos: false };
+        let plain = |split| Self {
+            spelling: Spelling::ByteLevel,
+            split,
+            scored: false,
+            whole_words: false,
+            adds_bos: false,
+            word_piece: None,
+        };
         let tiktoken = |split| Self { whole_words: true, adds_bos: true, ..plain(split) };
         Ok(match name {
             "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "falcon-h1" | "pixtral" | "midm-2.0" | "lfm2"

@@ -3,6 +3,7 @@
 mod bench;
 mod chat;
 mod dispatch_report;
+mod embed;
 mod engine_flags;
 mod inspect;
 mod logits;
@@ -48,8 +49,10 @@ enum Command {
     Run(run::Args),
     /// Have a conversation in the terminal
     Chat(chat::Args),
-    /// Serve OpenAI's API over HTTP
+    /// Serve OpenAI's, Anthropic's and ollama's APIs over HTTP
     Serve(serve::Args),
+    /// Print each line's embedding as a JSON array, or its score for a query
+    Embed(embed::Args),
     /// Download or convert a model into the cache, and print its path
     Pull(models::PullArgs),
     /// Show the cached models, and those that ollama has pulled
@@ -90,6 +93,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Chat(args) => chat::main(args),
         Command::Serve(args) => serve::main(args),
+        Command::Embed(args) => embed::main(args),
         Command::Pull(args) => models::pull(args),
         Command::List(args) => models::list(args),
         Command::Rm(args) => models::remove(args),

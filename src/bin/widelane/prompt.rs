@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, sync_channel};
 
 use widelane::Request;
 use widelane::gguf::Metadata;
@@ -58,11 +59,7 @@ impl PromptSource {
 
     /// The lines of the file or of standard input, and the question that is to follow each.
     pub fn lines(&self, argument: Option<String>) -> Outcome<(Lines, Option<String>)> {
-        let (source, name): (Box<dyn Read + Send>, _) = match self.file() {
-            Some(path) => (Box::new(open(path)?), path),
-            None => (Box::new(io::stdin()), Path::new(STANDARD_INPUT)),
-        };
-        Ok((Lines { source: BufReader::new(source), name: name.to_owned(), count: 0 }, self.question(argument)?))
+        Ok((Lines::open(self.file())?, self.question(argument)?))
     }
 
     fn file(&self) -> Option<&Path> {
@@ -108,8 +105,32 @@ pub struct Lines {
 }
 
 impl Lines {
+    /// Those of `file`, or else of standard input.
+    pub fn open(file: Option<&Path>) -> Outcome<Self> {
+        let (source, name): (Box<dyn Read + Send>, _) =
+            match file.filter(|path| *path != Path::new("-") || path.exists()) {
+                Some(path) => (Box::new(open(path)?), path),
+                None => (Box::new(io::stdin()), Path::new(STANDARD_INPUT)),
+            };
+        Ok(Self { source: BufReader::new(source), name: name.to_owned(), count: 0 })
+    }
+
+    /// Reads up to `count` ahead on a thread, which ends with the input, at its first fault, or once nobody is listening.
+    pub fn read_ahead(mut self, count: usize) -> Receiver<Outcome<String>> {
+        let (sender, receiver) = sync_channel(count);
+        std::thread::spawn(move || {
+            while let Some(line) = self.read().transpose() {
+                let is_fault = line.is_err();
+                if sender.send(line).is_err() || is_fault {
+                    break;
+                }
+            }
+        });
+        receiver
+    }
+
     /// The next line without its ending, or nothing at the end of the input.
-    pub fn read(&mut self) -> Outcome<Option<String>> {
+    fn read(&mut self) -> Outcome<Option<String>> {
         let mut bytes = Vec::new();
         let read = self.source.by_ref().take(MOST_BYTES_READ).read_until(b'\n', &mut bytes);
         if read.map_err(Failure::with_file("read", &self.name))? == 0 {

@@ -10,6 +10,7 @@ mod ffn;
 mod latent;
 mod mamba;
 mod per_layer;
+mod places;
 mod recurrent;
 mod short_convolution;
 
@@ -21,6 +22,7 @@ pub use ffn::FfnSpec;
 pub use latent::LatentSpec;
 pub use mamba::MambaSpec;
 pub use per_layer::{PerLayerEmbedding, PerLayerInputSpec};
+pub use places::{Places, PlacesSpec};
 pub use short_convolution::ShortConvolutionSpec;
 
 use super::loader::Loader;

@@ -27,7 +27,8 @@ pub fn stack(keys: Keys<'_>, layer: impl Fn(Keys<'_>) -> Result<Vec<SublayerSpec
         let keys = keys.of_layer(index);
         let mut sublayers = layer(keys)?;
         // A false count stops here, at the first layer that is not there, rather than be described to its end.
-        sublayers.iter().filter_map(|sublayer| sublayer.norm).try_for_each(|norm| keys.tensor(norm).map(drop))?;
+        let mut norms = sublayers.iter().filter_map(|sublayer| sublayer.norm.or(sublayer.residual_norm));
+        norms.try_for_each(|norm| keys.tensor(norm).map(drop))?;
         if index >= count - sharing {
             share_caches(&mut sublayers, &layers)
                 .ok_or_else(|| keys.bad(format_args!("layer {index} has no earlier layer whose cache it can share")))?;
@@ -46,11 +47,13 @@ pub fn stack(keys: Keys<'_>, layer: impl Fn(Keys<'_>) -> Result<Vec<SublayerSpec
             Some(epsilon) => keys.optional_number(RMS_EPSILON)?.unwrap_or(epsilon),
             None => keys.number(RMS_EPSILON)?,
         },
+        has_layer_norms: false,
+        places: None,
         embedding_scale: None,
         per_layer_embedding,
         layers,
         draft_blocks: count..blocks,
-        final_norm: "output_norm",
+        final_norm: Some("output_norm"),
         logit_scale: None,
         logit_cap: keys.optional_number("final_logit_softcapping")?,
     })
@@ -78,7 +81,7 @@ fn share_caches(sublayers: &mut [SublayerSpec], earlier: &[Vec<SublayerSpec>]) -
 
 fn per_layer_input(size: usize, layer: usize) -> SublayerSpec {
     let body = BodySpec::PerLayerInput(PerLayerInputSpec { size, layer });
-    SublayerSpec { norm: None, body, output_norm: Some("post_norm"), output_scale: None, residual_scale: None }
+    SublayerSpec { output_norm: Some("post_norm"), ..SublayerSpec::bare(body) }
 }
 
 /// Causal attention with the file's rope.

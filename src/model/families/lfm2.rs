@@ -39,7 +39,7 @@ fn describe(keys: Keys<'_>) -> Result<Description> {
         };
         Ok(vec![SublayerSpec::new("attn_norm", mixer), SublayerSpec::new("ffn_norm", feed_forward)])
     })?;
-    Ok(Description { final_norm: FINAL_NORM, ..stack })
+    Ok(Description { final_norm: Some(FINAL_NORM), ..stack })
 }
 
 #[derive(Deserialize)]

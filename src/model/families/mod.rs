@@ -4,6 +4,7 @@
 mod common;
 mod support;
 
+mod bert;
 mod deepseek2;
 mod gemma3;
 mod gemma4;
@@ -39,6 +40,7 @@ const FAMILIES: &[Family] = &[
     lfm2::FAMILY,
     deepseek2::FAMILY,
     nemotron_h::FAMILY,
+    bert::FAMILY,
 ];
 
 struct Family {

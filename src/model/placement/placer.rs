@@ -207,10 +207,10 @@ impl Placer<'_> {
 
     fn load_head(&mut self, device: &mut Device, placement: &mut Placement, by_timing: bool) -> Result<(), Setback> {
         if by_timing || device.takes_sublayers() {
-            self.cpu.pack_for_device(&mut [&mut self.network.head.matrix])?;
+            self.cpu.pack_for_device(&mut [self.network.head_matrix_mut()])?;
         }
         device.load_head(&described::head(self.network).expect("the device was offered this head"))?;
-        release_from_file(&self.network.head.matrix);
+        release_from_file(&self.network.head().matrix);
         placement.head = true;
         if by_timing {
             let [host, away] = timing::head_milliseconds(self.network, device, self.cpu)?;
@@ -218,7 +218,7 @@ impl Placer<'_> {
             placement.head_reason = format!("timed at {away:.3} ms on {} and {host:.3} ms on the CPU", device.name);
         }
         if placement.is_on_device(Owner::Head) {
-            self.network.head.matrix.unpack();
+            self.network.head_matrix_mut().unpack();
         } else {
             device.unload_head();
         }

@@ -65,9 +65,9 @@ pub fn apply_head(
             DevicePass { sublayers: 0..0, residual, layer_inputs: &[], visits: &[], logits: Some(logits), experts };
         return device.forward(pass, [].into_iter(), [].into_iter());
     }
-    memory.set_input(cpu, Some(&network.head.norm), Matrix::forms([&network.head.matrix]));
+    memory.set_input(cpu, Some(&network.head().norm), Matrix::forms([&network.head().matrix]));
     cpu.enter("head");
-    cpu.project_into(&memory.input, Write::Replace, [Some((&network.head.matrix, logits))]);
+    cpu.project_into(&memory.input, Write::Replace, [Some((&network.head().matrix, logits))]);
     Ok(())
 }
 

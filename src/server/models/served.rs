@@ -8,6 +8,7 @@ use std::thread::{Builder, Scope, ScopedJoinHandle};
 use serde_json::{Value, json};
 
 use crate::generate::{Budget, Contexts, Drawers, Preparer};
+use crate::model::embedder::Purpose;
 use crate::report::Phase;
 use crate::server::error::{ApiError, ApiResult};
 use crate::server::metrics::Metrics;
@@ -43,6 +44,8 @@ pub struct Served {
     pub preparer: Preparer,
     /// No text of more bytes than this fits in the context.
     pub longest_prompt_bytes: u64,
+    /// Held for each pass of embeddings, so that their sequences take the memory of one context at most.
+    pub embedding_turn: Arc<tokio::sync::Mutex<()>>,
     orders: mpsc::Sender<Order>,
     /// Found by a trial when they are first asked for.
     kernels: Mutex<Option<Value>>,
@@ -81,7 +84,18 @@ impl Served {
         };
         let thread = Builder::new().name("widelane-model".into()).spawn_scoped(scope, run).map_err(failed)?;
         outcome.recv().map_err(|_| failed(io::Error::other("the thread that runs the model failed")))??;
-        Ok((Self { name, model, preparer, longest_prompt_bytes, orders, kernels: Mutex::default() }, thread))
+        Ok((
+            Self {
+                name,
+                model,
+                preparer,
+                longest_prompt_bytes,
+                embedding_turn: Arc::default(),
+                orders,
+                kernels: Mutex::default(),
+            },
+            thread,
+        ))
     }
 
     pub fn queue(&self, job: Job) -> ApiResult<()> {
@@ -116,7 +130,7 @@ impl Served {
     }
 
     pub fn warn_if_it_cannot_chat(&self) {
-        if let Err(why) = self.preparer.template() {
+        if let (Ok(None), Err(why)) = (Purpose::of(self.model.file()), self.preparer.template()) {
             tracing::warn!("only raw prompts, as at /v1/completions, will work with {}: {why}", self.name);
         }
     }

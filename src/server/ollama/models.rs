@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 use crate::generate::InfillMarkers;
 use crate::gguf::{self, Gguf};
 use crate::import::FileType;
+use crate::model::embedder::Purpose;
 use crate::server::clock::{now, timestamp};
 use crate::server::error::ApiResult;
 use crate::server::intake::{Intake, off_this_thread};
@@ -126,6 +127,11 @@ fn model_info(file: &Gguf) -> Map<String, Value> {
 }
 
 fn capabilities(file: &Gguf, template: Option<&ChatTemplate>) -> ApiResult<Vec<&'static str>> {
+    match Purpose::of(file)? {
+        Some(Purpose::Embedding(_)) => return Ok(vec!["embedding"]),
+        Some(Purpose::Reranking) => return Ok(vec!["reranking"]),
+        None => {}
+    }
     let thinks =
         |template: &ChatTemplate| ReplyParser::new(template.source(&ChatOptions::default()), &[], "").knows_reasoning();
     let all = [

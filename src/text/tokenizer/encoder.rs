@@ -70,7 +70,10 @@ impl<'a> Encoder<'a> {
     }
 
     fn push_words(&mut self, text: &str) -> Result<()> {
-        let scheme = &self.tokenizer.scheme;
+        let Tokenizer { scheme, vocabulary, .. } = self.tokenizer;
+        if let Some(word_piece) = &scheme.word_piece {
+            return word_piece.encode(vocabulary, text, |ids| ids.iter().try_for_each(|&id| self.push_token(id)));
+        }
         let is_swallowed = self.ids.last().is_some_and(|last| self.tokenizer.swallowing.binary_search(last).is_ok());
         let mut text = Cow::Borrowed(if is_swallowed { text.trim_ascii_start() } else { text });
         if scheme.spelling == Spelling::SentencePiece && !text.is_empty() {

@@ -6,6 +6,7 @@ mod pairs;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::OnceLock;
 
@@ -18,6 +19,7 @@ use super::prompt::check_size;
 use super::scheme::Scheme;
 use super::split::Split;
 use super::vocabulary::{Kind, Vocabulary};
+use super::word_piece;
 use crate::gguf::Metadata;
 use crate::{Error, Result};
 
@@ -33,7 +35,7 @@ enum SpacePrefix {
     AtTheStart,
 }
 
-/// A model's tokenizer: byte-level BPE, SentencePiece or Gemma 4's.
+/// A model's tokenizer: byte-level BPE, SentencePiece, Gemma 4's or WordPiece.
 pub struct Tokenizer {
     scheme: Scheme,
     vocabulary: Vocabulary,
@@ -61,7 +63,10 @@ impl Tokenizer {
             return Err(Error::BadModel("the vocabulary (tokenizer.ggml.tokens) is empty".into()));
         }
         let named = |name| named_token(metadata, name, tokens.len());
-        let (bos, eos) = (named("bos")?, named("eos")?);
+        let (bos, eos) = match scheme.word_piece {
+            Some(_) => (word_piece::opener(metadata)?, word_piece::separator(metadata)?),
+            None => (named("bos")?, named("eos")?),
+        };
         let mut kinds = read_kinds(metadata, tokens.len())?;
         let generation_ends = ends::generation_ends(metadata, &tokens, &mut kinds)?;
         let suppressed = ends::listed_tokens(metadata, "tokenizer.ggml.suppress_tokens", tokens.len())?;
@@ -79,7 +84,9 @@ impl Tokenizer {
         let vocabulary = Vocabulary::new(&tokens, kinds, scheme.spelling)?;
         drop(tokens);
 
-        let order = if scheme.scored {
+        let order = if scheme.word_piece.is_some() {
+            MergeOrder::from_scores(&[])
+        } else if scheme.scored {
             let scores = metadata.required::<Vec<f32>>("tokenizer.ggml.scores")?;
             check_count("scores", scores.len(), vocabulary.len())?;
             MergeOrder::from_scores(&scores)
@@ -89,6 +96,7 @@ impl Tokenizer {
         };
         // Gemma 4 needs its BOS, and early conversions of it say otherwise.
         let adds_bos = matches!(scheme.split, Split::Lines)
+            || scheme.word_piece.is_some()
             || metadata.optional::<bool>("tokenizer.ggml.add_bos_token")?.unwrap_or(scheme.adds_bos);
         let space_prefix = if scheme.scored { read_space_prefix(metadata)? } else { SpacePrefix::Never };
         Ok(Self {
@@ -139,15 +147,29 @@ impl Tokenizer {
     }
 
     /// As [`encode_markup`](Self::encode_markup), with the bound of `encode_raw_prompt_within`.
-    pub(crate) fn encode_markup_within(&self, mut text: &str, context: usize) -> Result<Vec<u32>> {
-        check_size(text.len())?;
+    pub(crate) fn encode_markup_within(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+        self.encode_form(text, Cow::Borrowed, context)
+    }
+
+    /// As `encode_markup_within`, where `fill` may put users' text into each run between the form's control tokens.
+    pub(crate) fn encode_form<'a>(
+        &self,
+        mut form: &'a str,
+        fill: impl Fn(&'a str) -> Cow<'a, str>,
+        context: usize,
+    ) -> Result<Vec<u32>> {
+        check_size(form.len())?;
         let mut encoder = Encoder::new(self, context);
-        while let Some(found) = self.control.find(text) {
-            encoder.push_text(found.before)?;
+        let push_run = |encoder: &mut Encoder<'_>, run| {
+            let text = fill(run);
+            check_size(text.len()).and_then(|()| encoder.push_text(&text))
+        };
+        while let Some(found) = self.control.find(form) {
+            push_run(&mut encoder, found.before)?;
             encoder.push_token(found.id)?;
-            text = found.after;
+            form = found.after;
         }
-        encoder.push_text(text)?;
+        push_run(&mut encoder, form)?;
         encoder.finish_prompt()
     }
 

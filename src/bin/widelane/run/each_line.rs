@@ -4,7 +4,6 @@
 //! it writes the next line.
 
 use std::collections::VecDeque;
-use std::sync::mpsc::{Receiver, sync_channel};
 use std::time::Instant;
 
 use serde_json::json;
@@ -48,7 +47,7 @@ pub fn answer(job: &Job, lines: Lines, question: Option<&str>) -> Outcome {
         batch.set_chat_template(template.clone());
     }
     let (started, parallel) = (Instant::now(), job.args.parallel);
-    let arrivals = read_ahead(lines, parallel.min(MOST_WAITING));
+    let arrivals = lines.read_ahead(parallel.min(MOST_WAITING));
     let (mut waiting, mut tally, mut input) = (VecDeque::new(), Tally::default(), Ok(()));
     loop {
         while batch.unfinished() < parallel && waiting.len() < parallel.saturating_mul(MOST_WAITING) {
@@ -81,20 +80,6 @@ pub fn answer(job: &Job, lines: Lines, question: Option<&str>) -> Outcome {
     let seconds = started.elapsed().as_secs_f64();
     tracing::info!("answered {lines} lines in {seconds:.1} s, writing {:.1} tokens a second", tokens as f64 / seconds);
     Ok(())
-}
-
-/// The thread ends with the input, at its first fault, or once nobody is listening.
-fn read_ahead(mut lines: Lines, count: usize) -> Receiver<Outcome<String>> {
-    let (sender, receiver) = sync_channel(count);
-    std::thread::spawn(move || {
-        while let Some(line) = lines.read().transpose() {
-            let is_fault = line.is_err();
-            if sender.send(line).is_err() || is_fault {
-                break;
-            }
-        }
-    });
-    receiver
 }
 
 fn start(job: &Job, batch: &mut Batch, text: &str, question: Option<&str>) -> State {
