@@ -36,6 +36,8 @@ fn the_file_and_piped_input_come_before_the_question() {
         let expected = user.run(&format!("{RUN} -p '{prompt}'")).json();
         assert_eq!(answer(&user.pipe(input, &format!("{RUN} {words}")).json()), answer(&expected), "{words}");
     }
+    user.write("empty.txt", "");
+    user.run(&format!("{RUN} -f empty.txt Why?")).ends(0, "warning: the file of -f is empty");
     user.run("run two words").ends(2, "in quotes");
     user.run("run Why? -p How?").ends(2, "not both");
     user.pipe(b"\xff\xfeH\0i\0", "run Why?").ends(1, "save it as UTF-8");
@@ -75,7 +77,7 @@ fn fifty_lines_get_the_answers_of_fifty_runs() {
 #[test]
 fn a_blank_line_or_one_that_fails_keeps_its_place() {
     let user = User::with_model();
-    let done = user.pipe(format!("One\n \n{}\nFour\n", "x".repeat(99)), &format!("{RUN} -c 64 --each-line"));
+    let done = user.pipe(format!("One\r \n{}\r\nFour\r", "x".repeat(99)), &format!("{RUN} -c 64 --each-line"));
     let answers = objects(done.ends(1, "error: line 3: ").ends(1, "1 of the 4 lines"));
     assert_eq!(answers[1]["skipped"], true);
     assert!(answers[2]["error"].as_str().unwrap().contains("context of 64"));

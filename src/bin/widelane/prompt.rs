@@ -1,5 +1,6 @@
 //! Where a prompt comes from, and how it becomes a conversation.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Read};
 use std::path::{Path, PathBuf};
@@ -47,6 +48,9 @@ impl PromptSource {
                 if self.prompt_file.is_none() { "; -f - reads it, as does `run \"TEXT\"` with no -p" } else { "" };
             tracing::warn!("standard input is a pipe or a file, and is not read{remedy}");
         }
+        if question.is_some() && parts.iter().all(String::is_empty) && (self.file().is_some() || is_asked_for) {
+            tracing::warn!("the file of -f is empty, so the prompt is all that the model sees");
+        }
         parts.extend(question);
         if parts.is_empty() {
             return Err(Failure::Usage(
@@ -62,7 +66,10 @@ impl PromptSource {
             Some(path) => (Box::new(open(path)?), path),
             None => (Box::new(io::stdin()), Path::new(STANDARD_INPUT)),
         };
-        Ok((Lines { source: BufReader::new(source), name: name.to_owned(), count: 0 }, self.question(argument)?))
+        Ok((
+            Lines { source: BufReader::new(source), name: name.to_owned(), count: 0, ahead: VecDeque::new() },
+            self.question(argument)?,
+        ))
     }
 
     fn file(&self) -> Option<&Path> {
@@ -104,24 +111,35 @@ fn is_input_redirected() -> bool {
 pub struct Lines {
     source: BufReader<Box<dyn Read + Send>>,
     name: PathBuf,
+    /// How many lines have been taken from the source.
     count: usize,
+    /// Those that have not been given out. There are several where a carriage return alone ends a line.
+    ahead: VecDeque<String>,
 }
 
 impl Lines {
     /// The next line without its ending, or nothing at the end of the input.
     pub fn read(&mut self) -> Outcome<Option<String>> {
+        if self.ahead.is_empty() {
+            self.read_to_line_feed()?;
+        }
+        Ok(self.ahead.pop_front())
+    }
+
+    fn read_to_line_feed(&mut self) -> Outcome {
         let mut bytes = Vec::new();
         let read = self.source.by_ref().take(MOST_BYTES_READ).read_until(b'\n', &mut bytes);
         if read.map_err(Failure::with_file("read", &self.name))? == 0 {
-            return Ok(None);
+            return Ok(());
         }
-        self.count += 1;
         for ending in [b'\n', b'\r'] {
             bytes.pop_if(|last| *last == ending);
         }
-        text::prompt_from_bytes(bytes)
-            .map(Some)
-            .map_err(Failure::with_file(&format!("use line {} of", self.count), &self.name))
+        let verb = format!("use line {} of", self.count + 1);
+        let text = text::prompt_from_bytes(bytes).map_err(Failure::with_file(&verb, &self.name))?;
+        self.ahead.extend(text.split('\r').map(str::to_owned));
+        self.count += self.ahead.len();
+        Ok(())
     }
 }
 

@@ -12,7 +12,7 @@ use crate::output::{Failure, Outcome};
 use crate::prompt::read_file;
 
 const FORMAT: &str = "widelane-chat";
-const VERSION: u64 = 1;
+const VERSION: u32 = 1;
 
 pub fn read(path: &Path) -> Outcome<Vec<Message>> {
     let refuse = |cause: String| Failure::with_file("load", path)(cause);
@@ -22,7 +22,7 @@ pub fn read(path: &Path) -> Outcome<Vec<Message>> {
         return Err(refuse(format!("it is not a saved chat, which has \"format\": \"{FORMAT}\"")));
     }
     match &file["version"] {
-        version if *version == VERSION => {
+        version if version.as_f64() == Some(VERSION.into()) => {
             Vec::deserialize(&file["messages"]).map_err(|error| refuse(format!("its messages are damaged: {error}")))
         }
         version => Err(refuse(format!("its version is {version}, and this release of widelane reads {VERSION}"))),
