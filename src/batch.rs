@@ -1,7 +1,7 @@
 //! Many requests answered together, so that each pass over the weights serves them all.
 
 use crate::generate::{EventReader, Prepared, Preparer, Scheduler, Stream};
-use crate::text::{ChatTemplate, ToolCall};
+use crate::text::ChatTemplate;
 use crate::{Answer, EngineOptions, Event, FinishReason, Model, Request, Result};
 
 /// Requests that are answered together, as a server's are. Each gets the answer that it would get alone.
@@ -88,29 +88,15 @@ impl Member {
 
         let prefill_time = work.prefill_time.unwrap_or(elapsed);
         let mut answer = Answer {
-            text: String::new(),
-            reasoning: String::new(),
-            tool_calls: Vec::new(),
             ids: self.ids,
-            finish_reason: reason,
-            prompt_tokens: self.stream.generator.prompt().len(),
             cached_tokens: work.cached,
             drafted_tokens: work.drafted,
             accepted_tokens: work.accepted,
             prefill_time,
             decode_time: elapsed - prefill_time,
+            ..Answer::begun(self.stream.generator.prompt().len())
         };
-        for event in self.events.into_iter().chain(last) {
-            match (event, answer.tool_calls.last_mut()) {
-                (Event::Text(text), _) => answer.text += &text,
-                (Event::Reasoning(text), _) => answer.reasoning += &text,
-                (Event::CallBegun { id, name }, _) => answer.tool_calls.push(ToolCall::new(id, name, "")),
-                (Event::Arguments(text), Some(call)) => call.function.arguments += &text,
-                (Event::CallAbandoned, _) => drop(answer.tool_calls.pop()),
-                (Event::End { reason, .. }, _) => answer.finish_reason = reason,
-                _ => {}
-            }
-        }
+        self.events.iter().chain(&last).for_each(|event| answer.add(event));
         Ok(answer)
     }
 }

@@ -42,7 +42,12 @@ fn one_message_lists_all_that_is_missing() {
     let message = refusal(LLAMA, |parts| {
         parts.metadata.insert("general.architecture", "mamba");
         for ty in [TensorType::Q8_K, TensorType::I8] {
-            parts.tensors.push(Part { name: format!("a {ty}"), dims: vec![256], ty, bytes: vec![0; ty.block_bytes()] });
+            parts.tensors.push(Part {
+                name: format!("a {ty}"),
+                dims: vec![256],
+                ty,
+                bytes: vec![0; 256 / ty.block_len() * ty.block_bytes()],
+            });
         }
     });
     assert!(["mamba", "Q8_K", "I8"].iter().all(|name| message.contains(name)), "{message}");

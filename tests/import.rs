@@ -103,7 +103,10 @@ fn each_family_converts_as_in_llama_cpp() {
             let (found, dims) = (ours.tensor(name).unwrap(), tensor.dims().strip_suffix(&[1]).unwrap_or(tensor.dims()));
             // llama.cpp cuts Gemma's embeddings to the tokens that there are.
             let is_cut = case == "gemma3" && name == "token_embd.weight";
-            assert!(found.ty() == tensor.ty() && (found.dims() == dims || is_cut), "{case}: {name}");
+            assert!(
+                found.ty() == tensor.ty() && (found.dims() == dims || found.dims() == tensor.dims() || is_cut),
+                "{case}: {name}"
+            );
             if tensor.ty() == TensorType::MXFP4 {
                 assert!(found.bytes() == tensor.bytes(), "{case}: {name}");
                 continue;

@@ -15,11 +15,11 @@ const GOLDEN: [(&str, &str); 11] = [
     ("oracle/gemma4.gguf", "50484eb8b343b73b"),
     ("oracle/smollm3.gguf", "fcde219a2b55f6f5"),
     ("oracle/granitemoe-shared.gguf", "4810fc552eca2cb5"),
-    ("oracle/gpt-oss.gguf", "H1"),
-    ("oracle/lfm2moe.gguf", "H2"),
-    ("oracle/deepseek2.gguf", "H3"),
-    ("oracle/nemotron_h_moe.gguf", "H4"),
-    ("oracle/mistral3.gguf", "H5"),
+    ("oracle/gpt-oss.gguf", "287e95e4eac748e3"),
+    ("oracle/lfm2moe.gguf", "ce56177c95400944"),
+    ("oracle/deepseek2.gguf", "5ada057c426a7f21"),
+    ("oracle/nemotron_h_moe.gguf", "9893c52bd42213ac"),
+    ("oracle/mistral3.gguf", "dd10d5c8e691cd06"),
 ];
 
 fn models() -> impl Iterator<Item = &'static str> {

@@ -33,6 +33,8 @@ from unittest import mock
 
 import numpy as np
 import synth_gguf as synth
+from synth_kinds import EVERY_KIND as KINDS
+from synth_kinds import F32, Kind
 
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = ["small", "sequences", "stored", "sanitize", "faults", "full", "speed", "caps", "mixture"]
@@ -41,7 +43,6 @@ ORACLES = [
     *["llama", "qwen2", "qwen3", "qwen35", "smollm3", "granite", "gemma4"],
     *["qwen3moe", "qwen35moe", "gemma4-experts", "granitemoe", "granitemoe-shared"],
 ]
-KINDS = synth.EVERY_KIND
 # How many of a mixture's experts are cached, and how many more are streamed.
 FORCED_EXPERTS = ["0,0", "2,0", "0,999", "1,2"]
 # Between them: each head size's layout, partial groups and tiles, and 1 to 12 query heads for a KV head.
@@ -94,10 +95,10 @@ class Checks:
         self.failures += not passed
         print(f"ok      {what}" if passed else f"FAILED  {what}\n{details[-1500:]}", flush=True)
 
-    def synthesize(self, name: str, shape: synth.Shape, kinds: Sequence[synth.Kind]) -> Path:
+    def synthesize(self, name: str, shape: synth.Shape, kinds: Sequence[Kind]) -> Path:
         """A file whose matrices take turns among these types."""
         synth.SHAPES[name], turns = shape, itertools.cycle(kinds)
-        table = [(n, dims, kind if kind == synth.F32 else next(turns)) for n, dims, kind in synth.tensors(name)]
+        table = [(n, dims, kind if kind == F32 else next(turns)) for n, dims, kind in synth.tensors(name)]
         with mock.patch.object(synth, "tensors", return_value=table):
             synth.main(name, str(self.folder / f"{name}.gguf"))
         return self.folder / f"{name}.gguf"

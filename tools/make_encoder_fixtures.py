@@ -105,7 +105,9 @@ def make(name: str) -> list[list[float]]:
     tokenizer.save_pretrained(folder)
     write_json(folder / "tokenizer.json", json.loads((folder / "tokenizer.json").read_text()))
     if model_type == "nomic_bert":
-        own = dict(model_type=model_type, architectures=["NomicBertModel"], vocab_size=len(tokenizer), type_vocab_size=2)
+        own = dict(
+            model_type=model_type, architectures=["NomicBertModel"], vocab_size=len(tokenizer), type_vocab_size=2
+        )
         write_json(folder / "config.json", own | NOMIC | dict(activation_function="swiglu", rotary_emb_scale_base=None))
     if pooling:
         write_json(folder / "modules.json", [dict(path="1_Pooling", type="sentence_transformers.models.Pooling")])

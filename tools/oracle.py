@@ -132,7 +132,9 @@ MODELS: dict[str, tuple[str, Fields]] = {
     "mistral3": ("ministral3", dict(rope_parameters=GROWING_YARN)),
     "gpt-oss": (
         "gpt_oss",
-        dict(num_local_experts=4, num_experts_per_tok=2, sliding_window=16, rope_parameters=YARN | dict(truncate=False)),
+        dict(
+            num_local_experts=4, num_experts_per_tok=2, sliding_window=16, rope_parameters=YARN | dict(truncate=False)
+        ),
     ),
     "lfm2": ("lfm2", LFM2),
     "lfm2moe": ("lfm2_moe", LFM2 | MOE | dict(num_dense_layers=1)),
@@ -318,7 +320,9 @@ def convert(folder: Path, architecture: str, out: Path, causal: bool) -> None:
         "get_vocab_base_pre": lambda *_: "gpt-2",
     }
     f16 = importlib.import_module("gguf").LlamaFileType.MOSTLY_F16
-    converter = type("Converter", (base,), members)(folder, f16, out, model_name="random weights", hparams=settings_of(folder))
+    converter = type("Converter", (base,), members)(
+        folder, f16, out, model_name="random weights", hparams=settings_of(folder)
+    )
     if not causal:
         converter.gguf_writer.add_causal_attention(False)
     converter.write()

@@ -75,26 +75,49 @@ def lfm2() -> Model:
 def glm() -> Model:
     latent = [*norms(2048, "attn", "ffn"), *norms(768, "attn_q_a"), *norms(512, "attn_kv_a")]
     latent += [("attn_q_a", (2048, 768), Q4_K), ("attn_q_b", (768, 5120), Q4_K), ("attn_kv_a_mqa", (2048, 576), Q8_0)]
-    latent += [("attn_k_b", (192, 512, 20), Q8_0), ("attn_v_b", (512, 256, 20), Q8_0), ("attn_output", (5120, 2048), Q4_K)]
+    latent += [
+        ("attn_k_b", (192, 512, 20), Q8_0),
+        ("attn_v_b", (512, 256, 20), Q8_0),
+        ("attn_output", (5120, 2048), Q4_K),
+    ]
     experts = [*router(2048, 64), *ffn(2048, 1536, Q4_K, "_exps", 64), *ffn(2048, 1536, Q4_K, "_shexp")]
-    keys = heads(20, 1, 576) | routing(64, 4, 1536, 1.8) | {"feed_forward_length": 10240, "leading_dense_block_count": 1}
-    sizes = {"value_length": 512, "key_length_mla": 256, "value_length_mla": 256, "q_lora_rank": 768, "kv_lora_rank": 512}
+    keys = (
+        heads(20, 1, 576) | routing(64, 4, 1536, 1.8) | {"feed_forward_length": 10240, "leading_dense_block_count": 1}
+    )
+    sizes = {
+        "value_length": 512,
+        "key_length_mla": 256,
+        "value_length_mla": 256,
+        "q_lora_rank": 768,
+        "kv_lora_rank": 512,
+    }
     keys |= {f"attention.{key}": value for key, value in sizes.items()} | {"rope.dimension_count": 64}
-    return model("deepseek2", keys, untied(2048, 16384, Q6_K), [latent + ffn(2048, 10240, Q4_K), *[latent + experts] * 4])
+    return model(
+        "deepseek2", keys, untied(2048, 16384, Q6_K), [latent + ffn(2048, 10240, Q4_K), *[latent + experts] * 4]
+    )
 
 
 def nemotron() -> Model:
     """Its rows are no multiple of 256, so a Q4_K_M file of it is Q5_0."""
-    mamba: list[Tensor] = [("ssm_in", (2688, 10304), Q5_0), ("ssm_out", (4096, 2688), Q4_K), ("ssm_norm", (512, 8), F32)]
+    mamba: list[Tensor] = [
+        ("ssm_in", (2688, 10304), Q5_0),
+        ("ssm_out", (4096, 2688), Q4_K),
+        ("ssm_norm", (512, 8), F32),
+    ]
     mamba += [("ssm_conv1d", (4, 6144), F32), ("ssm_conv1d.bias", (6144,), F32), ("ssm_dt.bias", (64,), F32)]
     mamba += [("ssm_a", (1, 64), F32), ("ssm_d", (1, 64), F32)]
     experts = [*router(2688, 128), *ffn(2688, 1856, Q5_0, "_exps", 128)[1:], *ffn(2688, 3712, Q5_0, "_shexp")[1:]]
     pattern, bodies = "MEM*E", {"M": mamba, "E": experts, "*": attention(2688, 4096, 256, Q5_0)}
     keys = heads(32, [2 * (kind == "*") for kind in pattern], 128) | routing(128, 6, 1856, 2.5)
-    keys |= {"feed_forward_length": [1856 * (kind == "E") for kind in pattern], "expert_shared_feed_forward_length": 3712}
+    keys |= {
+        "feed_forward_length": [1856 * (kind == "E") for kind in pattern],
+        "expert_shared_feed_forward_length": 3712,
+    }
     sizes = {"conv_kernel": 4, "state_size": 128, "group_count": 8, "inner_size": 4096, "time_step_rank": 64}
     keys |= {f"ssm.{key}": value for key, value in sizes.items()}
-    return model("nemotron_h_moe", keys, untied(2688, 12288, Q8_0), [norms(2688, "attn") + bodies[it] for it in pattern])
+    return model(
+        "nemotron_h_moe", keys, untied(2688, 12288, Q8_0), [norms(2688, "attn") + bodies[it] for it in pattern]
+    )
 
 
 FAMILIES: dict[str, Callable[[], Model]] = {

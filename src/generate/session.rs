@@ -47,7 +47,7 @@ impl Answer {
         message
     }
 
-    fn begun(prompt_tokens: usize) -> Self {
+    pub(crate) fn begun(prompt_tokens: usize) -> Self {
         Self {
             text: String::new(),
             reasoning: String::new(),
@@ -63,7 +63,7 @@ impl Answer {
         }
     }
 
-    fn add(&mut self, event: &Event) {
+    pub(crate) fn add(&mut self, event: &Event) {
         match event {
             Event::Text(text) => self.text += text,
             Event::Reasoning(text) => self.reasoning += text,

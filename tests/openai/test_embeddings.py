@@ -49,7 +49,9 @@ def test_every_form_gives_the_same_bits(embedder):
 
 def test_fewer_dimensions_are_of_unit_length_again(embedder):
     start = embed(embedder, TEXTS)[:, :8]
-    np.testing.assert_allclose(embed(embedder, TEXTS, dimensions=8), start / np.linalg.norm(start, axis=1)[:, None], 1e-5)
+    np.testing.assert_allclose(
+        embed(embedder, TEXTS, dimensions=8), start / np.linalg.norm(start, axis=1)[:, None], 1e-5
+    )
 
 
 def test_a_long_input_is_refused_or_cut_as_the_dialect_says(embedder):
