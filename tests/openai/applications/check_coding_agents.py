@@ -1,4 +1,4 @@
-"""Codex and opencode, each reading a file for a scripted model. Run by tools/check-clients."""
+"""Codex, opencode and Claude Code, each reading a file for a scripted model. Run by tools/check-clients."""
 
 import json
 import os
@@ -45,3 +45,10 @@ def test_opencode(recite, tmp_path, package):
     }
     command = ["opencode", "run", "--model", "widelane/any", "What is in the note?"]
     run(client, tmp_path, command, OPENCODE_CONFIG_CONTENT=json.dumps(settings), **off)
+
+
+def test_claude_code(recite, tmp_path):
+    client = errand.start(recite, "Read", file_path=str(tmp_path / "note.txt"))
+    off = dict.fromkeys(["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"], "1")
+    command = ["claude", "--model", "any", "--print", "What is in the note?"]
+    run(client, tmp_path, command, ANTHROPIC_BASE_URL=root(client), ANTHROPIC_API_KEY="secret", **off)
