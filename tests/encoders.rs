@@ -26,7 +26,7 @@ fn converted(name: &str, ty: &str, folder: &Path, change: impl FnOnce(&mut LoadO
     let path = folder.join(format!("{name}-{ty}.gguf"));
     if !path.exists() {
         let source = fixture(&format!("encoders/{name}"));
-        stdout(widelane().args(["quantize", "--type", ty, "-m"]).arg(source).arg("-o").arg(&path));
+        stdout(widelane().args(["quantize", "--type", ty]).arg(source).arg("-o").arg(&path));
     }
     load(&path, change).unwrap()
 }
@@ -95,10 +95,11 @@ fn a_long_input_is_refused_or_cut_to_the_same_ending() {
     for (name, unit) in [("bert-reranker", "the "), ("qwen3-reranker", "a")] {
         let model = from_llama_cpp(name);
         let mut embedder = Embedder::new(&model).unwrap();
-        let Err(Error::ContextFull { needed, context }) = embedder.rank("is", &[unit.repeat(model.context())]) else {
+        let Err(Error::ContextFull { needed, context }) = embedder.rank("is", &[unit.repeat(model.context() - 1)])
+        else {
             panic!("{name} took a document as long as its context")
         };
-        let longest = embedder.rank("is", &[unit.repeat(model.context() - (needed - context))]).unwrap();
+        let longest = embedder.rank("is", &[unit.repeat(model.context() - 1 - (needed - context))]).unwrap();
         embedder.cuts_long_inputs = true;
         assert_eq!(embedder.rank("is", &[unit.repeat(3000)]).unwrap(), longest, "{name}");
         assert!(matches!(embedder.rank(&unit.repeat(3000), &["on"]), Err(Error::ContextFull { .. })), "{name}");

@@ -260,7 +260,7 @@ fn named_and_known_tokens_end_generation() {
 fn unknown_or_damaged_vocabularies_are_refused() {
     let strings = |items: &[&str]| items.iter().map(|&item| item.to_owned()).collect::<Vec<_>>().into();
     let cases: [(&str, widelane::gguf::Value, &str); 10] = [
-        ("model", "bert".into(), "\"bert\" is not supported"),
+        ("model", "t5".into(), "\"t5\" is not supported"),
         ("pre", "default".into(), "\"default\" is not supported"),
         ("model", "llama".into(), "tokenizer.ggml.scores"),
         ("tokens", strings(&[]), "is empty"),

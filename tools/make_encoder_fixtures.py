@@ -39,7 +39,7 @@ QWEN_FORM = (
 # Nomic's own names for its settings, which llama.cpp's converter reads.
 NOMIC = dict(n_embd=32, n_inner=64, n_layer=2, n_head=2, n_positions=8192, layer_norm_epsilon=1e-12, causal=False)
 NOMIC |= dict(qkv_proj_bias=False, mlp_fc1_bias=False, mlp_fc2_bias=False, prenorm=False, rotary_emb_interleaved=False)
-NOMIC |= dict(rotary_emb_fraction=1.0, rotary_emb_base=1000)
+NOMIC |= dict(rotary_emb_fraction=1.0, rotary_emb_base=1000, rotary_emb_scale_base=None, activation_function="swiglu")
 # The type of model, its class, its pooling and its other settings.
 MODELS: dict[str, tuple[str, Any, str | None, dict[str, Any]]] = {
     "bert-mean": ("bert", AutoModel, "mean_tokens", dict(max_position_embeddings=96)),
@@ -105,10 +105,9 @@ def make(name: str) -> list[list[float]]:
     tokenizer.save_pretrained(folder)
     write_json(folder / "tokenizer.json", json.loads((folder / "tokenizer.json").read_text()))
     if model_type == "nomic_bert":
-        own = dict(
-            model_type=model_type, architectures=["NomicBertModel"], vocab_size=len(tokenizer), type_vocab_size=2
-        )
-        write_json(folder / "config.json", own | NOMIC | dict(activation_function="swiglu", rotary_emb_scale_base=None))
+        usual = json.loads((folder / "config.json").read_text())
+        own = {key: usual[key] for key in ("model_type", "architectures", "vocab_size", "type_vocab_size")} | NOMIC
+        write_json(folder / "config.json", usual | own)
     if pooling:
         write_json(folder / "modules.json", [dict(path="1_Pooling", type="sentence_transformers.models.Pooling")])
         write_json(folder / "1_Pooling/config.json", {f"pooling_mode_{pooling}": True})
@@ -116,6 +115,9 @@ def make(name: str) -> list[list[float]]:
     members = {"model_arch": base.model_arch, "get_vocab_base_pre": lambda *_: "gpt-2"}
     f16 = importlib.import_module("gguf").LlamaFileType.MOSTLY_F16
     type("Converter", (base,), members)(folder, f16, FIXTURES / f"{name}.gguf", model_name="random weights").write()
+    if model_type == "nomic_bert":
+        # The converter needs the usual names too, but a published checkpoint has only these.
+        write_json(folder / "config.json", own)
     return results
 
 

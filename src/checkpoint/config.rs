@@ -120,8 +120,9 @@ impl Config {
 
     /// Fails unless the field is absent or has the `only` value that can be converted.
     pub fn require(&self, name: &str, only: impl Into<Json>) -> Result<()> {
+        let only = only.into();
         match self.field(name) {
-            value if value.is_null() || *value == only.into() => Ok(()),
+            value if value.is_null() || *value == only || only.as_f64().is_some_and(|only| *value == only) => Ok(()),
             value => Err(unsupported(format!("a model whose {name} is {value}"))),
         }
     }

@@ -2,7 +2,8 @@
 
 use std::time::SystemTime;
 
-const DAY_SECONDS: u64 = 86_400;
+use crate::text::strftime;
+
 /// The last second of the year 9999, past which clients cannot read a date.
 const LATEST: u64 = 253_402_300_799;
 
@@ -16,17 +17,7 @@ pub fn now() -> u64 {
 
 /// As in RFC 3339: `2024-02-29T23:59:59Z`.
 pub fn timestamp(unix_seconds: u64) -> String {
-    let seconds = unix_seconds.min(LATEST);
-    // Years are counted from March of the year 0, so that a leap day is the last of its year.
-    let days = seconds / DAY_SECONDS + 719_468;
-    let days_before = |year: u64| year * 365 + year / 4 - year / 100 + year / 400;
-    let year = (days / 366..).find(|&year| days_before(year + 1) > days).unwrap_or_default();
-    let day = days - days_before(year);
-    // From March on, each five months have 153 days.
-    let month = (5 * day + 2) / 153;
-    let (year, month, day) = (year + month / 10, (month + 2) % 12 + 1, day - (153 * month + 2) / 5 + 1);
-    let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-    format!("{year}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}Z")
+    strftime("%Y-%m-%dT%H:%M:%SZ", unix_seconds.min(LATEST)).expect("it knows these fields")
 }
 
 #[test]

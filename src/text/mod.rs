@@ -20,6 +20,7 @@ mod word_piece;
 
 pub use message::{FunctionCall, Message, Role, ToolCall};
 pub use prompt::{MAX_PROMPT_BYTES, prompt_from_bytes};
+pub(crate) use python::strftime;
 pub(crate) use reply::{Parsed, ReasoningForm, harmony};
 pub use reply::{ReplyParser, ReplyPart};
 pub use stream::TextStream;

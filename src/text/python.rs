@@ -143,7 +143,7 @@ fn float(number: f64) -> String {
 }
 
 /// Formats a Unix time in UTC, with English names.
-pub(super) fn strftime(format: &str, seconds: u64) -> Result<String, Error> {
+pub(crate) fn strftime(format: &str, seconds: u64) -> Result<String, Error> {
     const WEEKDAYS: &str = "Thursday Friday Saturday Sunday Monday Tuesday Wednesday";
     const MONTHS: &str = "January February March April May June July August September October November December";
     let name = |names: &'static str, index: u64| names.split(' ').nth(index as usize).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! The code books of the IQ types, written by tools/make_code_books.py.
 //!
-//! An entry is 16 bits, which hold a number for each of its values, the first value's lowest. The number is an index into
+//! An entry is 16 bits, with a number for each of its values, the first value's lowest. The number is an index into
 //! the type's levels. IQ1 and IQ2 have eight values of two bits, and IQ3 has four values of four bits.
 
 pub const IQ1_S_LEVELS: [i8; 3] = [-1, 0, 1];
