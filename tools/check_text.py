@@ -43,6 +43,8 @@ FRAGMENTS = [
     *" \t\n\r/.'aZ7<|>\u00a0\u3000\u0301\u2581²éЖ中🦙",
     *["  ", "\r\n", "'s", "'LL", " the", "HTTPServer", "2024", "नमस्ते", "สวัสดี", "<s>", "<think>", "<|im_end|>"],
 ]
+# At these characters llama.cpp departs from the published tokenizer, which widelane follows.
+DEPARTURES = {"ggml-vocab-deepseek-llm": "\u3000", "ggml-vocab-bert-bge": "\u2581"}
 PROPERTIES = {
     "city": {"type": "string", "description": "A city, such as <Zürich> & 'others'"},
     "days": {"type": "integer", "description": "How many", "minimum": 1e-7, "default": None},
@@ -118,7 +120,8 @@ def check_tokenizer(args: argparse.Namespace, vocabulary: Path) -> Iterator[tupl
         texts = Path(f"{vocabulary}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
         rows = Path(f"{vocabulary}.out").read_text().splitlines()
         cases = [(text, [int(word) for word in row.split()]) for text, row in zip(texts, rows, strict=True)]
-    texts = ["".join(random.Random(1).choices(FRAGMENTS, k=30_000))]
+    fragments = [fragment for fragment in FRAGMENTS if fragment != DEPARTURES.get(vocabulary.stem)]
+    texts = ["".join(random.Random(1).choices(fragments, k=30_000))]
     if args.long_runs:
         texts += [character * 131_072 for character in "Z .\n"]
     for text in texts if args.llama_tokenize else []:

@@ -345,6 +345,7 @@ def build(model_type: str, fields: Fields, dtype: torch.dtype) -> Any:
         )
     if model_type == "nemotron_h":
         del fields["num_hidden_layers"]
+        fields["d_head"] = fields["mamba_head_dim"]  # Or the converter takes it to be 64.
     if model_type.startswith("qwen3_vl"):
         fields["rope_parameters"]["mrope_section"] = [head // 4, head // 8, head // 8]
         vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=1, out_hidden_size=8, patch_size=2)
