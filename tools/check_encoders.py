@@ -42,7 +42,8 @@ def agrees(program: str) -> bool:
     cosines = {kind: (ours(program, f"{EMBEDDER}:{kind}") * wanted).sum(1).min() for kind in ("F16", "Q8_0")}
     print(f"{len(TEXTS)} texts; the least cosine:", *(f"{kind} {value:.6f}" for kind, value in cosines.items()))
 
-    tokenizer, model = AutoTokenizer.from_pretrained(RERANKER), AutoModelForSequenceClassification.from_pretrained(RERANKER)
+    tokenizer = AutoTokenizer.from_pretrained(RERANKER)
+    model = AutoModelForSequenceClassification.from_pretrained(RERANKER)
     logits = np.array([model(**tokenizer(QUERY, text, return_tensors="pt")).logits.item() for text in TEXTS])
     error = np.abs(ours(program, f"{RERANKER}:F16", "--query", QUERY) - logits).max()
     print(f"scores from {logits.min():.1f} to {logits.max():.1f} differ by at most {error:.4f}")
@@ -51,7 +52,8 @@ def agrees(program: str) -> bool:
 
 def seconds_to_embed(port: int) -> float:
     body = json.dumps({"input": TEXTS, "encoding_format": "base64"}).encode()
-    request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/embeddings", body, {"Content-Type": "application/json"})
+    address = f"http://127.0.0.1:{port}/v1/embeddings"
+    request = urllib.request.Request(address, body, {"Content-Type": "application/json"})
     started = time.perf_counter()
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
         reply.read()

@@ -37,7 +37,8 @@ QWEN_FORM = (
     "<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
 # Nomic's own names for its settings, which llama.cpp's converter reads.
-NOMIC = dict(n_embd=32, n_inner=64, n_layer=2, n_head=2, n_positions=8192, layer_norm_epsilon=1e-12, causal=False)
+NOMIC: dict[str, Any] = dict(n_embd=32, n_inner=64, n_layer=2, n_head=2, n_positions=8192)
+NOMIC |= dict(layer_norm_epsilon=1e-12, causal=False)
 NOMIC |= dict(qkv_proj_bias=False, mlp_fc1_bias=False, mlp_fc2_bias=False, prenorm=False, rotary_emb_interleaved=False)
 NOMIC |= dict(rotary_emb_fraction=1.0, rotary_emb_base=1000, rotary_emb_scale_base=None, activation_function="swiglu")
 # The type of model, its class, its pooling and its other settings.
