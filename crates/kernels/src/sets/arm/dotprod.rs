@@ -16,15 +16,15 @@ kernel_set! {
     lanes: Neon,
     jobs: [Matvec, Gemm],
     matvec: matvec(Sdot, 4),
-    gemm: gemm(Sdot, 4),
+    gemm: gemm(Sdot, 2),
 }
 
 #[derive(Clone, Copy)]
 struct Sdot(());
 
-// Four registers by three tokens are 12 integer sums and 12 float sums, beside four lines and three tokens' codes. With
-// halves each sum has the first half's term beside it, so two tokens take the same 24 registers.
-quad_dot!(Sdot, Isa::Dotprod, Neon, tile_tokens: 3, with_halves: 2,
+// Two registers by six tokens are 12 integer sums and 12 float sums, beside the lines and the tokens' codes. With halves
+// each sum has the first half's term beside it, so four tokens take the same 24 registers.
+quad_dot!(Sdot, Isa::Dotprod, Neon, tile_tokens: 6, with_halves: 4,
     const SUMS_IN_REGISTERS: bool = true;
     const FOLD: Fold = Fold::Subtract;
 
