@@ -1,7 +1,9 @@
 //! What a folder's files hold, in a kilobyte or two for each, however long its sequence.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::fs::DirEntry;
+use std::path::Path;
 
 use super::files;
 use crate::model::stored::{Header, Identity};
@@ -29,52 +31,57 @@ pub struct Summary {
 }
 
 impl Summary {
-    fn new(header: &Header, file_bytes: u64) -> Self {
+    fn read(entry: &DirEntry, identity: &Identity) -> Option<Self> {
+        let header = files::read(&entry.path(), |mut file| Header::read(identity, &mut file)).ok()?;
+        let file_bytes = entry.metadata().ok()?.len();
         let (tokens, prefixes) = (header.tokens.len(), Prefixes::of(&header.tokens));
         let next = |&len: &usize| (len < tokens).then(|| tokens.min(len + 1 + len / 16));
         let lengths = std::iter::successors(Some(header.earliest.min(tokens)), next);
-        Self { tokens, file_bytes, marks: lengths.map(|len| (len, prefixes.0[len])).collect() }
+        Some(Self { tokens, file_bytes, marks: lengths.map(|len| (len, prefixes.0[len])).collect() })
     }
 
     /// How many of the wanted tokens it saves, rounded down to a mark.
     fn saves(&self, wanted: &Prefixes) -> usize {
-        let matching = self.marks.partition_point(|(len, digest)| wanted.0.get(*len) == Some(digest));
-        self.marks[..matching].last().map_or(0, |&(len, _)| len)
+        let matching = self.marks.iter().take_while(|(len, digest)| wanted.0.get(*len) == Some(digest));
+        matching.last().map_or(0, |&(len, _)| len)
     }
 }
 
-/// This model's files. `None` is one that could not be read, and has been warned of.
+/// The folder's files by name. `None` is another model's, or one that could not be read and has been warned of.
 #[derive(Default)]
-pub struct Index(HashMap<PathBuf, Option<Summary>>);
+pub struct Index(HashMap<OsString, Option<Summary>>);
 
 impl Index {
     /// Follows the folder, which other processes change too. Only the headers of new files are read.
     pub fn refresh(&mut self, folder: &Path, identity: &Identity) {
-        let mut before = std::mem::take(&mut self.0);
-        for entry in files::list(folder).filter(|entry| identity.owns(&entry.file_name().to_string_lossy())) {
-            let path = entry.path();
-            let summary = before.remove(&path).unwrap_or_else(|| {
-                let header = files::read(&path, |mut file| Header::read(identity, &mut file)).ok()?;
-                Some(Summary::new(&header, entry.metadata().ok()?.len()))
-            });
-            if summary.is_some() || path.exists() {
-                self.0.insert(path, summary);
+        let capacity = self.0.len();
+        let mut before = std::mem::replace(&mut self.0, HashMap::with_capacity(capacity));
+        for entry in files::list(folder) {
+            let name = entry.file_name();
+            if let Some(summary) = before.remove(&name) {
+                self.0.insert(name, summary);
+                continue;
+            }
+            let summary = identity.owns(&name.to_string_lossy()).then(|| Summary::read(&entry, identity)).flatten();
+            // A damaged file has been removed, and a sound one may take its name.
+            if summary.is_some() || entry.path().exists() {
+                self.0.insert(name, summary);
             }
         }
     }
 
     /// Of the files that qualify given what they save, the shortest of those that save most.
-    pub fn best(&self, wanted: &Prefixes, qualifies: impl Fn(&Summary, usize) -> bool) -> Option<(PathBuf, usize)> {
-        let savings = self.0.iter().filter_map(|(path, summary)| {
+    pub fn best(&self, wanted: &Prefixes, qualifies: impl Fn(&Summary, usize) -> bool) -> Option<(OsString, usize)> {
+        let savings = self.0.iter().filter_map(|(name, summary)| {
             let summary = summary.as_ref()?;
             let saved = summary.saves(wanted);
-            qualifies(summary, saved).then_some((path, saved, summary.tokens))
+            qualifies(summary, saved).then_some((name, saved, summary.tokens))
         });
-        let (path, saved, _) = savings.max_by_key(|&(_, saved, len)| (saved, std::cmp::Reverse(len)))?;
-        Some((path.clone(), saved))
+        let (name, saved, _) = savings.max_by_key(|&(_, saved, len)| (saved, std::cmp::Reverse(len)))?;
+        Some((name.clone(), saved))
     }
 
-    pub fn mark_unreadable(&mut self, path: PathBuf) {
-        self.0.insert(path, None);
+    pub fn mark_unreadable(&mut self, name: OsString) {
+        self.0.insert(name, None);
     }
 }

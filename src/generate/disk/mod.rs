@@ -6,6 +6,7 @@
 mod files;
 mod index;
 
+use std::ffi::OsString;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
@@ -126,12 +127,12 @@ struct Wanted {
 }
 
 impl Wanted {
-    fn best_in(&self, index: &Index) -> Option<PathBuf> {
+    fn best_in(&self, index: &Index) -> Option<OsString> {
         let qualifies = |file: &Summary, saved: usize| {
             let worthwhile = saved > self.known && (saved - self.known) * WORTHWHILE >= file.tokens;
             worthwhile && file.file_bytes <= self.most_bytes
         };
-        index.best(&self.prefixes, qualifies).map(|(path, _)| path)
+        index.best(&self.prefixes, qualifies).map(|(name, _)| name)
     }
 }
 
@@ -173,15 +174,15 @@ impl Folder {
     /// Reads the best file, or the next best if that one is damaged.
     fn read_best(&self, wanted: Wanted) {
         let found = loop {
-            let (Some(path), Ok(empty)) = (wanted.best_in(&self.index()), wanted.empty.fork()) else { break None };
-            let given_up = &*wanted.asker.given_up;
+            let (Some(name), Ok(empty)) = (wanted.best_in(&self.index()), wanted.empty.fork()) else { break None };
+            let (path, given_up) = (self.path.join(&name), &*wanted.asker.given_up);
             match files::read(&path, |file| empty.read(&self.identity, &mut WhileWanted { file, given_up })) {
                 Ok(sequence) => {
                     files::mark_used(&path);
                     break Some(sequence);
                 }
                 Err(error) if matches!(error.kind(), files::GIVEN_UP | io::ErrorKind::OutOfMemory) => break None,
-                Err(_) => self.index().mark_unreadable(path),
+                Err(_) => self.index().mark_unreadable(name),
             }
         };
         wanted.asker.answer(found);
@@ -198,9 +199,12 @@ impl Folder {
     }
 
     fn write(&self, sequence: &Sequence, bytes: u64) -> io::Result<()> {
-        let tokens = sequence.tokens();
-        let known = self.fresh_index().best(&Prefixes::of(tokens), |_, _| true).map_or(0, |(_, saved)| saved);
-        if (tokens.len() - known) * WORTHWHILE < tokens.len() {
+        let (len, prefixes) = (sequence.tokens().len(), Prefixes::of(sequence.tokens()));
+        let has_nearly_all =
+            |index: &Index| index.best(&prefixes, |_, saved| (len - saved) * WORTHWHILE < len).is_some();
+        // Most sequences that are there are already in the index, which spares a scan.
+        let is_known = has_nearly_all(&self.index());
+        if is_known || has_nearly_all(&self.fresh_index()) {
             return Ok(());
         }
         if bytes > self.budget {
