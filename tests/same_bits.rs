@@ -8,8 +8,9 @@ use sha2::{Digest, Sha256};
 use widelane::{Isa, KvType, Logits, Model, Sequence, Step};
 
 /// One of each kind of state and of router, with the hash of its logits for 600 tokens.
-const GOLDEN: [(&str, &str); 11] = [
+const GOLDEN: [(&str, &str); 12] = [
     (EVERY_TYPE, "013b2b1776c13f5c"),
+    ("small-types.gguf", "dfba66f4bbedb2e1"),
     ("oracle/qwen35moe.gguf", "9329a45466015eaf"),
     ("oracle/llama.gguf", "87af80809466b9cd"),
     ("oracle/gemma4.gguf", "50484eb8b343b73b"),

@@ -18,7 +18,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-MODEL = ROOT / "tests/fixtures/every-type.gguf"
+# Between them these have every tensor type and every float loop.
+FIXTURES = ("every-type", "small-types", "oracle/deepseek2", "oracle/nemotron_h")
+MODELS = [str(ROOT / f"tests/fixtures/{name}.gguf") for name in FIXTURES]
 FLOAT_TYPES = {"F32", "F16", "BF16"}
 TYPES = FLOAT_TYPES | set("Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K IQ3_S IQ3_XXS Q2_K".split())
 TYPES |= set("IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0 Q2_0 Q1_0 NVFP4".split())
@@ -52,21 +54,21 @@ CPUS = {
 
 
 def commands(binary: str, ids: Path) -> list[list[str]]:
-    """The report, then the logits by GEMM and by matvec."""
-    flags = ["-m", str(MODEL), "--widest", "--threads", "1", "--offload", "none"]
-    logits = [[binary, "logits", "--ids", str(ids), "--batch", batch, *flags] for batch in ("61", "1")]
-    return [[binary, "dispatch-report", "--json", *flags], *logits]
+    """Each model's report, then its logits by GEMM, then by matvec."""
+    jobs = [["dispatch-report", "--json"], *(["logits", "--ids", str(ids), "--batch", size] for size in ("61", "1"))]
+    flags = ["--widest", "--threads", "1", "--offload", "none"]
+    return [[binary, *job, "-m", model, *flags] for job in jobs for model in MODELS]
 
 
 def emulate(name: str, binary: str, ids: Path) -> list[str]:
     """The line that each command prints."""
     runs, environment = commands(binary, ids), dict(os.environ)
     if CPUS[name].emulator == "bochs":
-        # One boot serves all three. The binary's libraries are not the shell's, so they are listed too.
+        # One boot serves them all. The binary's libraries are not the shell's, so they are listed too.
         libraries = [
             word for word in subprocess.check_output(["ldd", binary], text=True).split() if word.startswith("/")
         ]
-        environment |= {"EMU_CPU": name, "EMU_FILES": ":".join([binary, str(MODEL), str(ids), *libraries])}
+        environment |= {"EMU_CPU": name, "EMU_FILES": ":".join([binary, *MODELS, str(ids), *libraries])}
         runs = [[str(ROOT / "tools/emulate/run-on-bochs"), "/bin/sh", "-ec", "; ".join(map(shlex.join, runs))]]
     elif CPUS[name].emulator == "qemu-x86":
         runs = [[str(ROOT / "tools/emulate/run-on-x86"), name, *run] for run in runs]
@@ -75,20 +77,21 @@ def emulate(name: str, binary: str, ids: Path) -> list[str]:
     return [line for run in runs for line in subprocess.check_output(run, env=environment, text=True).splitlines()]
 
 
-def faults(name: str, binary: str, ids: Path, native_hash: str) -> list[str]:
+def faults(name: str, binary: str, ids: Path, native_hashes: list[str]) -> list[str]:
     cpu = CPUS[name]
     try:
-        text, *hashes = emulate(name, binary, ids)
+        lines = emulate(name, binary, ids)
     except subprocess.CalledProcessError as error:
         return [f"exit status {error.returncode}"]
-    report = json.loads(text)
+    reports, hashes = [json.loads(line) for line in lines[: len(MODELS)]], lines[len(MODELS) :]
+    report = {key: [row for each in reports for row in each[key]] for key in ("faults", "tensors", "operations")}
     found: list[str] = report["faults"]
-    if report["host"]["features"] != cpu.features.split():
-        found.append(f"detected {report['host']['features']}")
+    if (features := reports[0]["host"]["features"]) != cpu.features.split():
+        found.append(f"detected {features}")
     if cpu.refused and not any(f"has {cpu.refused}, but" in row["reason"] for row in report["tensors"]):
         found.append(f"the report does not say that {cpu.refused} was refused")
-    if hashes != [native_hash] * 2:
-        found.append(f"the logits' hashes are {hashes}, not {native_hash}")
+    if hashes != native_hashes:
+        found.append(f"the logits' hashes are {hashes}, not {native_hashes}")
     expected = {(loop, phase, f"{loop}_{cpu.floats}") for loop in LOOPS for phase in ("prefill", "decode")}
     for phase, shape, isa in (("prefill", "gemm", cpu.gemm), ("decode", "matvec", cpu.matvec)):
         expected |= {
@@ -111,10 +114,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         ids = Path(folder) / "ids.json"
         ids.write_text(json.dumps([index * 37 % 256 for index in range(70)]))
-        native_hash = subprocess.check_output(commands(args.x86_64, ids)[1], text=True).strip()
+        by_gemm = commands(args.x86_64, ids)[len(MODELS) : 2 * len(MODELS)]
+        hashes = [subprocess.check_output(command, text=True).strip() for command in by_gemm] * 2
 
         def check(name: str) -> bool:
-            found = faults(name, args.aarch64 if CPUS[name].emulator == "qemu-arm" else args.x86_64, ids, native_hash)
+            found = faults(name, args.aarch64 if CPUS[name].emulator == "qemu-arm" else args.x86_64, ids, hashes)
             print(f"{'FAILED' if found else 'ok':7} {name}", *found[:6], sep="\n    ", flush=True)
             return not found
 

@@ -140,7 +140,15 @@ def no_forced_switches() -> Iterator[None]:
     sys.setswitchinterval(interval)
 
 
-@pytest.mark.usefixtures("no_forced_switches")
+@pytest.fixture
+def ctrl_c_is_heard() -> Iterator[None]:
+    """A shell starts a background job with SIGINT ignored, and Python leaves it so."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.usefixtures("no_forced_switches", "ctrl_c_is_heard")
 @pytest.mark.parametrize("job", ["chat", "logits"])
 def test_another_thread_runs_meanwhile_and_ctrl_c_ends_the_work(job: str) -> None:
     # Left alone, either job would take minutes.

@@ -9,7 +9,8 @@ use std::process::{Command, Output};
 use widelane::gguf::{Gguf, Metadata, Tensor, TensorInfo, TensorType, Writer};
 use widelane::{LoadOptions, Logits, Model, Session};
 
-/// A tiny hybrid with random weights in which every tensor type occurs, from `tools/synth_gguf.py`.
+/// A tiny hybrid with random weights in which every tensor type occurs but those of `small-types.gguf`. Both are from
+/// `tools/synth_gguf.py`.
 pub const EVERY_TYPE: &str = "every-type.gguf";
 
 pub fn fixture(name: &str) -> PathBuf {

@@ -31,8 +31,8 @@ impl Lanes for Ymm {
 
     #[inline(always)]
     unsafe fn look_up_pairs<const N: usize>(self, book: &Book<N>, indices: __m256i) -> __m256i {
-        let low = _mm256_i32gather_epi32::<2>(book.start().cast(), self.and(indices, self.int(0xffff)));
-        let high = _mm256_i32gather_epi32::<2>(book.start().cast(), _mm256_srli_epi32::<16>(indices));
+        let low = gather(book.start(), self.and(indices, self.int(0xffff)));
+        let high = gather(book.start(), _mm256_srli_epi32::<16>(indices));
         _mm256_blend_epi16::<0xaa>(low, _mm256_slli_epi32::<16>(high))
     }
 
@@ -94,4 +94,20 @@ pub fn pinned(mut value: __m256i) -> __m256i {
     // SAFETY: the assembly is empty.
     unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
     value
+}
+
+/// The word at each of the entries, which must all be readable. The indices have a fixed register, since QEMU 7 ignores
+/// them in the fifth.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn gather(entries: *const u16, indices: __m256i) -> __m256i {
+    let words;
+    asm!(
+        "vpxor {words}, {words}, {words}",
+        "vpcmpeqd {mask}, {mask}, {mask}",
+        "vpgatherdd {words}, [{entries} + 2 * ymm15], {mask}",
+        words = out(ymm_reg) words, entries = in(reg) entries, mask = out(ymm_reg) _,
+        in("ymm15") indices, options(pure, readonly, nostack, preserves_flags)
+    );
+    words
 }

@@ -31,8 +31,8 @@ impl Lanes for Zmm {
     #[inline(always)]
     unsafe fn look_up_pairs<const N: usize>(self, book: &Book<N>, indices: __m512i) -> __m512i {
         if const { N > 1024 } {
-            let low = _mm512_i32gather_epi32::<2>(self.and(indices, self.int(0xffff)), book.start().cast());
-            let high = _mm512_i32gather_epi32::<2>(_mm512_srli_epi32::<16>(indices), book.start().cast());
+            let low = gather(book.start(), self.and(indices, self.int(0xffff)));
+            let high = gather(book.start(), _mm512_srli_epi32::<16>(indices));
             return _mm512_mask_blend_epi16(0xaaaa_aaaa, low, _mm512_slli_epi32::<16>(high));
         }
         let mut found = [indices; 16];
@@ -94,4 +94,20 @@ pub fn pinned(mut value: __m512i) -> __m512i {
     // SAFETY: the assembly is empty.
     unsafe { asm!("/* {0} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
     value
+}
+
+/// The word at each of the entries, which must all be readable. The indices have a fixed register, since Bochs refuses
+/// them in the upper sixteen.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn gather(entries: *const u16, indices: __m512i) -> __m512i {
+    let words;
+    asm!(
+        "vpxord {words}, {words}, {words}",
+        "kxnorw {mask}, k0, k0",
+        "vpgatherdd {words} {{{mask}}}, [{entries} + 2 * zmm15]",
+        words = out(zmm_reg) words, entries = in(reg) entries, mask = out(kreg) _,
+        in("zmm15") indices, options(pure, readonly, nostack, preserves_flags)
+    );
+    words
 }
