@@ -178,7 +178,8 @@ typedef struct wl_plugin_2 {
 
     wl_status (*new_state)(wl_device *device, const wl_state *source, wl_state **state, wl_text *error);
     void (*free_state)(wl_device *device, wl_state *state);
-    /* Copies one sublayer's part of a state that has this many tokens to the host. Positions past them become zeros. */
+    /* Copies one sublayer's part of a state that has this many tokens to the host. Positions past them become zeros.
+     * The pieces may leave out the first blocks. */
     wl_status (*export_state)(wl_device *device, const wl_state *state, uint32_t sublayer, uint32_t tokens,
                               const wl_pieces *pieces, wl_text *error);
     /* The reverse, into a new state. It is called for each sublayer that has state on the device. */

@@ -5,7 +5,7 @@ mod common;
 use std::ops::Range;
 use std::path::Path;
 
-use common::{Part, Parts, altered, bits, fixture, load, logit_bits};
+use common::{Part, Parts, altered, bits, fixture, load, logit_bits, relative_error};
 use widelane::gguf::{TensorType, Value};
 use widelane::{Logits, Model, Step};
 
@@ -15,13 +15,6 @@ const TOLERANCE: f64 = 0.004;
 fn oracle(name: &str) -> (Vec<u32>, Vec<f32>) {
     let read = |extension| std::fs::read(fixture(&format!("oracle/{name}.{extension}"))).unwrap();
     (serde_json::from_slice(&read("ids.json")).unwrap(), bytemuck::pod_collect_to_vec(&read("npy")[128..]))
-}
-
-fn relative_error(bits: &[u32], expected: &[f32]) -> f64 {
-    assert_eq!(bits.len(), expected.len());
-    let square = |value: f32| f64::from(value).powi(2);
-    let error: f64 = bits.iter().zip(expected).map(|(&bits, expected)| square(f32::from_bits(bits) - expected)).sum();
-    (error / expected.iter().copied().map(square).sum::<f64>()).sqrt()
 }
 
 #[test]
@@ -40,6 +33,7 @@ fn every_architecture_matches_transformers_and_decode_equals_prefill() {
         "granitemoe",
         "granitemoe-shared",
         "qwen3next",
+        "qwen4exp",
         "qwen3vl",
         "qwen3vlmoe",
         "phi3",
@@ -71,7 +65,10 @@ fn error_of(name: &str, change: &dyn Fn(&mut Parts)) -> f64 {
 
 #[test]
 fn each_familys_own_keys_show_in_the_error() {
-    let changes: [(&str, &str, Value); 14] = [
+    let changes: [(&str, &str, Value); 17] = [
+        ("qwen4exp", "qwen4exp.attention.indexer.top_k", 20_u32.into()),
+        ("qwen4exp", "qwen4exp.attention.compress_ratios", 0_u32.into()),
+        ("qwen4exp", "qwen4exp.ple.eos_token_id", 256_u32.into()),
         ("gemma3", "gemma3.attention.sliding_window_pattern", 5_u32.into()),
         ("gemma3", "gemma3.rope.freq_base_swa", 1e6_f32.into()),
         ("phi3", "phi3.attention.sliding_window", 0_u32.into()),
@@ -109,6 +106,10 @@ fn each_familys_own_tensors_show_in_the_error() {
         ("nemotron_h", "ssm_a", -100.0),
         ("nemotron_h", "ssm_conv1d.bias", 0.0),
         ("qwen3next", "ssm_a", 0.0),
+        ("qwen4exp", "indexer.k_norm.weight", 1.0),
+        ("qwen4exp", "ple_norm_conv.weight", 0.0),
+        ("qwen4exp", "ple_norm_query.weight", 1.0),
+        ("qwen4exp", "hc_ffn_norm.weight", 1.0),
     ] {
         let error = error_of(name, &|parts| {
             for part in parts.tensors.iter_mut().filter(|part| part.name.ends_with(tensor)) {

@@ -9,7 +9,7 @@ use common::{altered, fixture, ids, load, stdout, widelane};
 use serde_json::Value;
 use widelane::{Answer, EngineOptions, FinishReason, GenerateOptions, KvType, Logits, Model, Sampler, Session};
 
-const MODELS: [&str; 3] = ["oracle/llama.gguf", "oracle/qwen35.gguf", "oracle/gemma4.gguf"];
+const MODELS: [&str; 4] = ["oracle/llama.gguf", "oracle/qwen35.gguf", "oracle/gemma4.gguf", "oracle/qwen4exp.gguf"];
 const END: u32 = 257;
 
 fn model(name: &str) -> Model {

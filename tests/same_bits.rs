@@ -8,10 +8,11 @@ use sha2::{Digest, Sha256};
 use widelane::{Isa, KvType, Logits, Model, Sequence, Step};
 
 /// One of each kind of state and of router, with the hash of its logits for 600 tokens.
-const GOLDEN: [(&str, &str); 12] = [
+const GOLDEN: [(&str, &str); 13] = [
     (EVERY_TYPE, "013b2b1776c13f5c"),
     ("small-types.gguf", "dfba66f4bbedb2e1"),
     ("oracle/qwen35moe.gguf", "9329a45466015eaf"),
+    ("oracle/qwen4exp.gguf", "042a91133efbdcb1"),
     ("oracle/llama.gguf", "87af80809466b9cd"),
     ("oracle/gemma4.gguf", "50484eb8b343b73b"),
     ("oracle/smollm3.gguf", "fcde219a2b55f6f5"),
@@ -86,7 +87,7 @@ fn checkpoints_and_cuts_continue_as_if_nothing_had_followed() {
         feed(&model, &mut sequence, &detour);
         assert!(straight.ends_with(&feed(&model, &mut checkpoint, &tokens[150..])), "{name}");
 
-        let recurrent = [EVERY_TYPE, "qwen35", "lfm2", "nemotron"].iter().any(|part| name.contains(part));
+        let recurrent = [EVERY_TYPE, "qwen35", "qwen4exp", "lfm2", "nemotron"].iter().any(|part| name.contains(part));
         assert_eq!(sequence.truncate(150), !recurrent, "{name}");
         assert!(recurrent || straight.ends_with(&feed(&model, &mut sequence, &tokens[150..])), "{name}");
         assert_eq!(

@@ -24,6 +24,7 @@ from compare_logits import compare
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers.models.qwen4_exp.modeling_qwen4_exp import select_topk_indices
 
 FIXTURES = Path(__file__).parent.parent / "tests/fixtures/oracle"
 LIMIT = 0.01
@@ -111,6 +112,21 @@ LATENT: Fields = dict(
     rope_parameters=YARN | dict(mscale=0.7, mscale_all_dim=0.7),
 )
 NEMOTRON: Fields = dict(mamba_num_heads=4, mamba_head_dim=16, n_groups=2, ssm_state_size=16, chunk_size=16)
+FLASH: Fields = dict(
+    shared_expert_intermediate_size=32,
+    output_gate_type="sigmoid",
+    hc_lowrank=32,
+    ple_layer_ids=[1],
+    heads_per_ngram=2,
+    ngram_vocab_size_base=50,
+    make_ngram_vocab_size_divisible_by=4,
+    split_ngram_parts=4,
+    indexer_n_heads=2,
+    indexer_kv_heads=1,
+    indexer_head_dim=32,
+    indexer_budget=16,
+    indexer_compress_ratio=4,
+)
 # Its fixture holds hidden rows, from attention in which every token sees every other.
 TWO_WAY = "qwen3-two-way"
 MODELS: dict[str, tuple[str, Fields]] = {
@@ -126,6 +142,7 @@ MODELS: dict[str, tuple[str, Fields]] = {
     "qwen35": ("qwen3_5_text", DELTA),
     "qwen35moe": ("qwen3_5_moe_text", DELTA | MOE | dict(shared_expert_intermediate_size=32)),
     "qwen3next": ("qwen3_next", DELTA | MOE | dict(shared_expert_intermediate_size=32, rope_parameters=PARTIAL_ROPE)),
+    "qwen4exp": ("qwen4_exp_text", DELTA | MOE | FLASH),
     "qwen3vl": ("qwen3_vl", SECTIONS),
     "qwen3vlmoe": ("qwen3_vl_moe", SECTIONS | MOE),
     "phi3": ("phi3", dict(rope_parameters=LONG_ROPE, original_max_position_embeddings=64, sliding_window=48)),
@@ -209,6 +226,9 @@ SHAPES: list[Fields] = [
         mamba_head_dim=64,
         ssm_state_size=128,
         mamba_d_state=128,
+        indexer_head_dim=128,
+        indexer_n_heads=4,
+        indexer_budget=32,
     ),
     dict(
         hidden_size=192,
@@ -224,6 +244,8 @@ SHAPES: list[Fields] = [
         mamba_num_heads=6,
         mamba_n_heads=8,
         n_groups=3,
+        indexer_budget=24,
+        indexer_compress_ratio=3,
     ),
     dict(
         hidden_size=128,
@@ -238,6 +260,9 @@ SHAPES: list[Fields] = [
         qk_rope_head_dim=32,
         moe_latent_size=None,
         mamba_head_dim=48,
+        hc_lowrank=64,
+        indexer_budget=40,
+        indexer_compress_ratio=8,
     ),
 ]
 
@@ -283,12 +308,22 @@ def draw_ids(model: Any, count: int) -> torch.Tensor:
                 other = router.forward(shaken, *inputs[1:])[-1]
                 margins.append((other.sort().values == outputs[-1].sort().values).all(-1).float())
 
+    def choose_groups(scores: torch.Tensor, budget: int) -> torch.Tensor:
+        """Many groups score exactly zero. Those ties stay in, and the earlier group wins, as in widelane."""
+        last, next_ = scores[0].topk(budget + 1).values[:, -2:].T
+        margins.append(torch.where((next_ > -torch.inf) & (last > 0), 10 * (last - next_), 1))
+        return select_topk_indices(scores, budget, deterministic=True)
+
+    if model.config.model_type == "qwen4_exp_text":
+        vars(sys.modules[type(model).__module__])["select_topk_indices"] = choose_groups
     for name, module in model.named_modules():
         if type(module).__name__.startswith(SHAKEN_ROUTERS) and type(module).__name__.endswith("Router"):
             module.register_forward_hook(shake)
         elif name.endswith(("mlp.gate", "router.proj", "block_sparse_moe.router")):
             module.register_forward_pre_hook(record)
     ids = torch.randint(0, 256, (1, count))
+    if model.config.model_type == "qwen4_exp_text":
+        ids[0, 5::11] = BASE["eos_token_id"]  # No n-gram reaches back past it.
     for _ in range(2000):
         margins[:] = [torch.ones(count)]
         model(ids)
@@ -306,12 +341,12 @@ def converter_of(architecture: str) -> Any:
 
 
 def settings_of(folder: Path) -> Fields | None:
-    """The converter's own way of reading a dense Nemotron's configuration fills in the fields of a mixture."""
+    """The converter's own way of reading gives a dense Nemotron a mixture's fields, and Flash-Next dense attention."""
     config: Fields = json.loads((folder / "config.json").read_text())
-    return config if "hybrid_override_pattern" in config else None
+    return config if {"hybrid_override_pattern", "indexer_budget"} & config.keys() else None
 
 
-def convert(folder: Path, architecture: str, out: Path, causal: bool) -> None:
+def convert(folder: Path, architecture: str, out: Path, causal: bool, **settings: bool) -> None:
     base = converter_of(architecture)
     members = {
         "model_arch": base.model_arch,
@@ -320,7 +355,7 @@ def convert(folder: Path, architecture: str, out: Path, causal: bool) -> None:
         "get_vocab_base_pre": lambda *_: "gpt-2",
     }
     f16 = importlib.import_module("gguf").LlamaFileType.MOSTLY_F16
-    converter = type("Converter", (base,), members)(
+    converter = type("Converter", (base,), members | settings)(
         folder, f16, out, model_name="random weights", hparams=settings_of(folder)
     )
     if not causal:
@@ -365,6 +400,8 @@ def save(model: Any, folder: Path, **options: Any) -> None:
         tensors = load_file(folder / "model.safetensors")
         experts = {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name}
         save_file(tensors | experts, folder / "model.safetensors")
+    if config["model_type"] == "qwen4_exp_text":
+        config["layer_types"] = [kind.replace("indexed", "full") for kind in config["layer_types"]]
     if config["model_type"] == "granitemoehybrid":
         config["layer_types"] = ["mamba" if "linear" in kind else "attention" for kind in config["layer_types"]]
     if config["model_type"] == "nemotron_h" and "moe" not in config["layers_block_type"]:

@@ -19,12 +19,12 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 # Between them these have every tensor type and every float loop.
-FIXTURES = ("every-type", "small-types", "oracle/deepseek2", "oracle/nemotron_h")
+FIXTURES = ("every-type", "small-types", "oracle/deepseek2", "oracle/nemotron_h", "oracle/qwen4exp")
 MODELS = [str(ROOT / f"tests/fixtures/{name}.gguf") for name in FIXTURES]
 FLOAT_TYPES = {"F32", "F16", "BF16"}
 TYPES = FLOAT_TYPES | set("Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 Q3_K IQ3_S IQ3_XXS Q2_K".split())
 TYPES |= set("IQ2_S IQ2_XS IQ2_XXS IQ1_M IQ1_S TQ2_0 TQ1_0 Q2_0 Q1_0 NVFP4".split())
-LOOPS = {"attention", "convolution", "delta_rule", "elementwise", "latent_attention", "state_scan"}
+LOOPS = {"attention", "convolution", "delta_rule", "elementwise", "indexer", "latent_attention", "state_scan"}
 AVX2 = "sse4.2 avx avx2 fma f16c"
 AVX512 = "avx512f avx512bw avx512vl"
 

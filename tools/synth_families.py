@@ -5,7 +5,7 @@ The mixtures keep a few layers, under a vocabulary that leaves the head about it
 
 from collections.abc import Callable
 
-from synth_kinds import F32, MXFP4, Q4_K, Q5_0, Q6_K, Q8_0, Kind, Tensor
+from synth_kinds import F32, MXFP4, Q4_K, Q5_0, Q6_K, Q8_0, Kind, Tensor, scaled
 
 Model = tuple[str, dict[str, object], list[Tensor]]
 
@@ -120,9 +120,55 @@ def nemotron() -> Model:
     )
 
 
+def flash_next() -> Model:
+    """Four of its 48 layers, and a table of n-grams of 2.2 GB in place of 29."""
+    width, streams, rows = 2560, 4 * 2560, 1_250_003
+
+    def gate(name: str, *injections: int) -> list[Tensor]:
+        matrices: list[Tensor] = [(f"{name}_down", (streams, 320), Q4_K), (f"{name}_up", (320, streams), Q5_0)]
+        return norms(streams, name) + matrices + [(f"{name}_inject", (streams, count), Q4_K) for count in injections]
+
+    delta: list[Tensor] = [("attn_qkv", (width, 10240), Q6_K), ("attn_gate", (width, 6144), Q4_K), *norms(128, "ssm")]
+    delta += [(f"ssm_{name}", (width, 48), Q4_K) for name in ("alpha", "beta")] + [("ssm_out", (6144, width), Q4_K)]
+    delta += [("ssm_conv1d", (4, 10240), F32), ("ssm_a", (48,), F32), ("ssm_dt.bias", (48,), F32)]
+    sparse = [
+        ("attn_q", (width, 2 * 6144), Q4_K),
+        *attention(width, 6144, 512, Q4_K)[1:],
+        *norms(256, "attn_q", "attn_k"),
+    ]
+    sparse += [("indexer.q_proj", (width, 512), Q8_0), ("indexer.k_proj", (width, 128), Q8_0)]
+    sparse += norms(128, "indexer.q", "indexer.k")
+    ngrams: list[Tensor] = [("ple_key", (width, streams), Q4_K), ("ple_value", (width, width), Q4_K)]
+    ngrams += [
+        ("ple_conv1d", (4, streams), F32),
+        *((f"ple_norm_{it}", (streams,), F32) for it in ("key", "query", "conv")),
+    ]
+    rest = [*gate("hc_attn", 4), *gate("hc_ffn", 4), router(width, 512)[0], ("ffn_gate_inp_shexp", (width,), F32)]
+    for suffix, stack in (("_exps", (512,)), ("_shexp", ())):
+        rest += ffn(width, 640, Q4_K, suffix, *stack)[:2] + ffn(width, 640, Q5_0, suffix, *stack)[2:]
+
+    keys = heads(24, 2, 256) | {"expert_count": 512, "expert_used_count": 10, "embedding_length_per_layer_input": 160}
+    groups: dict[str, dict[str, object]] = {
+        "expert_": {"feed_forward_length": 640, "shared_feed_forward_length": 640},
+        "rope.": {"freq_base": 1e7, "dimension_count": 64, "dimension_sections": [11, 11, 10, 0]},
+        "ssm.": {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": 48, "inner_size": 6144},
+        "hyper_connection.": {"count": 4, "low_rank": 320},
+        "attention.": {"compress_ratios": [0, 0, 0, 4]},
+        "attention.indexer.": {"head_count": 4, "key_length": 128, "top_k": 2048},
+        "ple.": {"layers": [1], "ngram_size": 3, "heads_per_ngram": 8, "conv_kernel": 4, "eos_token_id": 258},
+        "ple.head_": {"offsets": tuple(range(0, 16 * rows, rows)), "vocab_sizes": tuple(range(rows - 15, rows + 1))},
+        "ple.layer_": {"multipliers": (23703573157769, 20109073645365, 8052911324071)},
+    }
+    keys |= {start + key: value for start, group in groups.items() for key, value in group.items()}
+    ends: list[Tensor] = [("token_embd", (width, 20480), scaled(Q4_K, 1400)), ("output", (width, 20480), Q6_K)]
+    ends += [*gate("output_hc"), ("per_layer_token_embd", (160, 16 * rows), Q5_0)]
+    return model("qwen4exp", keys, ends, [delta + rest, delta + ngrams + rest, delta + rest, sparse + rest])
+
+
 FAMILIES: dict[str, Callable[[], Model]] = {
     "gpt-oss-20b": gpt_oss,
     "lfm2-1.2b": lfm2,
     "glm-4.7-flash": glm,
     "nemotron-3-nano": nemotron,
+    "flash-next": flash_next,
 }

@@ -52,3 +52,8 @@ EVERY_KIND = [
     F32,
 ]
 Tensor = tuple[str, tuple[int, ...], Kind]
+
+
+def scaled(kind: Kind, by: float) -> Kind:
+    """The same type, for weights that are so many times as large."""
+    return kind._replace(factors=tuple((offset, by * size) for offset, size in kind.factors))

@@ -55,6 +55,7 @@ pub fn load_options(json: &str) -> Result<LoadOptions> {
     options.isa = keywords.take_choice("isa")?;
     options.kv_type = keywords.take_choice("kv")?.unwrap_or_default();
     options.memory_limit = keywords.take_megabytes("memory")?;
+    options.draft_file = keywords.take("draft_file")?;
     options.offload.plugin = keywords.take("offload")?.unwrap_or(options.offload.plugin);
     options.offload.layers = keywords.take("offload_layers")?;
     options.offload.memory_limit = keywords.take_megabytes("offload_memory")?;

@@ -29,6 +29,7 @@ class LoadOptions(TypedDict, total=False):
     offload_layers: int | None
     offload_memory: int | None
     offload_device: str | None
+    draft_file: str | os.PathLike[str] | None
     plugin_dir: str | os.PathLike[str] | None
 
 

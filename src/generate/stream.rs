@@ -4,8 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::cache::reusable;
 use super::disk::Search;
-use super::draft::Draft;
-use super::speculation::Lookup;
+use super::guess::Hunches;
 use super::{Generator, catching_panics};
 use crate::{Error, Logits, Model, Result, Sequence, Step};
 
@@ -57,11 +56,10 @@ pub(crate) struct Stream {
     /// The next pass's tokens, of which the last `guesses` are a draft.
     pub(super) feed: Vec<u32>,
     pub(super) guesses: usize,
-    pub(super) guessed_by_model: bool,
-    /// The sequence before a draft, where it could not otherwise go back.
+    /// The sequence before a draft, where a device could not otherwise go back.
     pub(super) before_draft: Option<Sequence>,
-    pub(super) lookup: Option<Lookup>,
-    pub(super) draft: Draft,
+    /// `None` if it does not speculate.
+    pub(super) hunches: Option<Hunches>,
     /// Rows of logits that another thread is to draw from.
     pub(super) undrawn: Vec<f32>,
 }
@@ -85,10 +83,8 @@ impl Stream {
             checkpoints: Vec::new(),
             feed: Vec::new(),
             guesses: 0,
-            guessed_by_model: false,
             before_draft: None,
-            lookup: None,
-            draft: Draft::default(),
+            hunches: None,
             undrawn: Vec::new(),
         }
     }
@@ -127,7 +123,8 @@ impl Stream {
     pub(super) fn set_aside(&mut self, model: &Model) -> Sequence {
         self.was_set_aside |= self.stage != Stage::Starting;
         (self.stage, self.on_disk, self.follows) = (Stage::Waiting, OnDisk::NotAsked, false);
-        (self.before_draft, self.draft) = (None, Draft::default());
+        self.before_draft = None;
+        self.hunches.as_mut().map(Hunches::release);
         self.checkpoints.clear();
         let sequence = std::mem::replace(&mut self.sequence, model.sequence());
         self.plan(0);
@@ -157,10 +154,9 @@ impl Stream {
         let (logits, rows) = match self.guesses {
             0 if self.generator.is_scoring() => (Logits::All, self.feed.len()),
             0 if self.position() + self.feed.len() < self.generator.tokens().len() => (Logits::None, 0),
-            0 => (Logits::Last, 1),
-            _ => (Logits::All, self.feed.len()),
+            guesses => (Logits::Last, 1 + guesses),
         };
-        (Step::new(&mut self.sequence, &self.feed, logits), rows)
+        (Step::new(&mut self.sequence, &self.feed, logits).with_guesses(self.guesses), rows)
     }
 
     /// Scores the prompt with the rows that its step gave, if that is wanted, and returns those left to draw from.
@@ -201,14 +197,11 @@ impl Stream {
         let (draft, mut accepted) = (&self.feed[self.feed.len() - self.guesses..], 0);
         for row in logits.chunks(model.vocabulary()) {
             let Some(id) = self.generator.write(tokenizer, row) else { break };
-            if let Some(lookup) = &mut self.lookup {
-                lookup.observe(self.generator.tokens());
+            let guess = draft.get(accepted).copied();
+            if let Some(hunches) = &mut self.hunches {
+                hunches.observe(self.generator.tokens(), guess);
             }
-            let Some(&guess) = draft.get(accepted) else { break };
-            if self.guessed_by_model {
-                self.draft.observe(guess == id);
-            }
-            if guess != id {
+            if guess != Some(id) {
                 break;
             }
             accepted += 1;
@@ -216,9 +209,9 @@ impl Stream {
         self.work.drafted += draft.len();
         self.work.accepted += accepted;
         let (before, right) = (self.before_draft.take(), self.position() - (draft.len() - accepted));
-        if !self.sequence.truncate(right) {
-            // The tokens that were right are read again, in the next pass.
-            self.sequence = before.unwrap_or_else(|| model.sequence());
+        if !model.take_back(&mut self.sequence, right) {
+            // The tokens that were right are read again, along with the next pass.
+            self.sequence.fall_back_on(before.unwrap_or_else(|| model.sequence()), right);
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use super::forward::{Forward, Yield};
 use super::pass::{Batch, Part, Pass};
-use super::{Model, Runner, Step};
+use super::{Model, Runner, Sequence, Step};
 use crate::cpu::Run;
 use crate::{Error, Result};
 
@@ -54,7 +54,7 @@ impl Model {
     ) -> Result<()> {
         steps.iter().try_for_each(|step| self.check(step, wanted))?;
         failures.clear();
-        let forward = Forward { network: &self.network, placement: &self.placement };
+        let forward = Forward { network: &self.network, placement: &self.placement, draft: self.draft.as_ref() };
         let rows: usize = steps.iter().map(|step| step.tokens.len() - step.first_wanted()).sum();
         out.resize(rows * forward.row_len(wanted), 0.0);
         let mut unwritten = out.as_mut_slice();
@@ -82,11 +82,34 @@ impl Model {
                     failures.extend(forward.finish(cpu, wanted, rows).err().map(|error| (index, error)));
                 }
                 step.sequence.tokens.extend_from_slice(&step.tokens[part.tokens.clone()]);
+                if let Some(draft) = self.draft.as_ref().filter(|_| !has_failed(failures)) {
+                    draft.catch_up(cpu, step.sequence, step.guesses).inspect_err(|_| cpu.end_pass())?;
+                }
                 step.sequence.torn = has_failed(failures);
             }
             cpu.end_pass();
         }
         Ok(())
+    }
+
+    /// Undoes those guesses of a sequence's last step that come after `len` tokens, and reads no weights to do so. Returns
+    /// false, having changed nothing, if it cannot.
+    pub(crate) fn take_back(&self, sequence: &mut Sequence, len: usize) -> bool {
+        if sequence.truncate(len) {
+            return true;
+        }
+        if !sequence.states.iter().flatten().all(|state| state.can_take_back(len)) {
+            return false;
+        }
+        let Runner { cpu, memory, .. } = &mut *self.runner();
+        cpu.begin_pass(1);
+        cpu.enter("take_back");
+        for (sublayer, state) in self.network.sublayers().zip(&mut sequence.states) {
+            state.as_deref_mut().map(|state| sublayer.body.take_back(cpu, memory, state, len));
+        }
+        cpu.end_pass();
+        sequence.forget_tokens(len);
+        true
     }
 
     /// Replaces `parts` by a batch of the tokens from `next` on, and returns where the next pass starts.

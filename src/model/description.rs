@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::blocks::PlacesSpec;
+use super::streams::GateSpec;
 use super::sublayer::SublayerSpec;
 
 pub struct Description {
@@ -23,7 +24,9 @@ pub struct Description {
     pub layers: Vec<Vec<SublayerSpec>>,
     /// The file's blocks after the last layer, which guess later tokens and do not change the logits.
     pub draft_blocks: Range<usize>,
-    /// The tensor of the norm after the last layer. A model with none has no head either, and gives no logits.
+    /// Where there are several residual streams, what makes one row of them after the last layer.
+    pub final_gate: Option<GateSpec>,
+    /// The tensor of the norm after the last layer. A model with neither has no head, and gives no logits.
     pub final_norm: Option<&'static str>,
     /// What the logits are multiplied by, before any cap.
     pub logit_scale: Option<f32>,

@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use super::drafting::Draft;
 use super::loader::{Table, copy_row};
 use super::network::Network;
 use super::pass::Pass;
@@ -22,6 +23,7 @@ pub enum Yield {
 pub struct Forward<'a> {
     pub network: &'a Network,
     pub placement: &'a Placement,
+    pub draft: Option<&'a Draft>,
 }
 
 impl Forward<'_> {
@@ -38,6 +40,9 @@ impl Forward<'_> {
         let (network, placement) = (self.network, self.placement);
         self.embed(pass)?;
         let last_state = network.sublayers().rfind(|sublayer| sublayer.body.rewind().is_some()).map(|last| last.index);
+        let draft = self.draft.filter(|_| pass.batch.steps.iter().any(|step| step.sequence.lookahead.is_some()));
+        // Draft blocks that read every token are like a state after the last layer.
+        let last_state = if draft.is_some_and(Draft::reads_every_token) { Some(usize::MAX) } else { last_state };
         let mut next = 0;
         while next < network.layers.len() && pass.batch.rows() > 0 {
             let run = placement.run_from(next, pass.batch.rows());
@@ -52,8 +57,13 @@ impl Forward<'_> {
                 continue;
             };
             next = run.end;
-            let ends_states = network.layers.get(next).is_none_or(|layer| last_state < Some(layer[0].index));
-            if placement.head && next == network.layers.len() && wanted == Yield::Logits && !out.is_empty() {
+            let ends_states = last_state < Some(network.layers.get(next).map_or(usize::MAX, |layer| layer[0].index));
+            if placement.head
+                && next == network.layers.len()
+                && wanted == Yield::Logits
+                && !out.is_empty()
+                && draft.is_none()
+            {
                 // The head follows in the same trip.
                 return run_on((network, placement, device), run, pass, ends_states, Some(out));
             }
@@ -62,19 +72,37 @@ impl Forward<'_> {
                 pass.keep_wanted_rows();
             }
         }
+        if draft.is_some() {
+            self.leave_rows_for_draft(pass);
+        }
         pass.keep_wanted_rows();
+        if out.is_empty() {
+            return Ok(());
+        }
+        if let Some(gate) = &network.final_gate {
+            gate.read(pass.cpu, pass.memory);
+        }
         match wanted {
-            _ if out.is_empty() => Ok(()),
             Yield::Logits => {
                 let device = placement.device.as_deref().filter(|_| placement.head);
                 apply_head(network, device, pass.cpu, pass.memory, out)
             }
             Yield::HiddenRows => {
                 let (floats, residual) = (pass.cpu.floats(), &pass.memory.residual);
-                let norm = network.head.as_ref().map(|head| &head.norm);
+                let norm = network.head.as_ref().and_then(|head| head.norm.as_ref());
                 pass.cpu.enter("norm");
                 pass.cpu.map_rows(out, network.width, |row, out| copy_row(floats, residual, row, norm, out));
                 Ok(())
+            }
+        }
+    }
+
+    fn leave_rows_for_draft(self, pass: &mut Pass<'_, '_>) {
+        let (floats, norm) = (pass.cpu.floats(), self.network.head().norm.as_ref());
+        for (step, part) in pass.batch.steps.iter_mut().zip(&*pass.batch.parts) {
+            let Some(ahead) = &mut step.sequence.lookahead else { continue };
+            for (row, position) in (part.run.first_row..).zip(part.run.first_position..).take(part.run.tokens) {
+                ahead.room_for(position).map(|room| copy_row(floats, &pass.memory.residual, row, norm, room));
             }
         }
     }
@@ -128,6 +156,9 @@ impl Forward<'_> {
         if let Some(places) = &network.places {
             cpu.map_rows(&mut memory.residual, network.width, |row, out| places.add(floats, batch.before(row), out));
         }
+        if let Some(gate) = &network.final_gate {
+            gate.start_streams(cpu, memory);
+        }
         if let Some(per_layer) = &network.per_layer {
             let width = per_layer.projection.rows();
             cpu.map_rows(memory.per_layer.resized(rows * width), width, |row, out| look_up(&per_layer.table, row, out));
@@ -137,7 +168,7 @@ impl Forward<'_> {
         for (rope, angles) in network.ropes.iter().zip(&mut memory.angles) {
             angles.width = rope.width();
             let values = angles.values.resized(rows * rope.width());
-            cpu.map_rows(values, rope.width(), |row, out| rope.angles(batch.position(row), out));
+            cpu.map_rows(values, rope.width(), |row, out| rope.angles(batch.position(row) + network.rope_lead, out));
         }
         failure.into_inner().map_or(Ok(()), Err)
     }

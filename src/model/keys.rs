@@ -22,8 +22,8 @@ pub struct Keys<'a> {
 }
 
 impl<'a> Keys<'a> {
-    pub fn new(file: &'a Gguf, architecture: &'a str, read: &'a KeysRead) -> Self {
-        Self { file, architecture, layer: None, read }
+    pub fn of_file(file: &'a Gguf, read: &'a KeysRead) -> Result<Self> {
+        Ok(Self { file, architecture: file.metadata().required("general.architecture")?, layer: None, read })
     }
 
     pub fn of_layer(self, layer: usize) -> Self {
@@ -32,6 +32,10 @@ impl<'a> Keys<'a> {
 
     pub fn of_model(self) -> Self {
         Self { layer: None, ..self }
+    }
+
+    pub fn layer(self) -> Option<usize> {
+        self.layer
     }
 
     /// Whether this is the `period`th layer, or a multiple of that, counting from one.

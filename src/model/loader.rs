@@ -1,7 +1,6 @@
 //! Takes a file's tensors, and checks each against the shape that the description calls for.
 
 use std::collections::HashSet;
-use std::ops::Range;
 
 use super::keys::Keys;
 use super::rope::{Divisors, Rope, RopeSpec};
@@ -17,6 +16,7 @@ const SCALES_OF_ROUTERS: [&str; 2] = ["ffn_gate_inp.scale", "ffn_down_exps.scale
 const SHORT_AND_LONG_DIVISORS: [&str; 2] = ["rope_factors_short", "rope_factors_long"];
 
 /// An RMS norm, or a layer norm.
+#[derive(Clone)]
 pub struct Norm {
     pub weights: Vec<f32>,
     pub epsilon: f32,
@@ -45,6 +45,12 @@ pub fn copy_row(floats: Floats, rows: &[f32], index: usize, norm: Option<&Norm>,
 pub struct Table(pub Tensor);
 
 impl Table {
+    /// Asks the system to start reading a row.
+    pub fn request_row(&self, row: u32) {
+        let bytes = self.0.ty().bytes_for(self.0.dims()[0]);
+        self.0.request(row as usize * bytes..(row as usize + 1) * bytes);
+    }
+
     pub fn read_row(&self, token: u32, out: &mut [f32]) -> Result<()> {
         const PART: usize = 4096;
         let ty = self.0.ty();
@@ -173,7 +179,7 @@ impl<'a> Loader<'a> {
     pub fn rope(&mut self, spec: Option<RopeSpec>) -> Result<(usize, usize)> {
         let rope = match spec {
             None => Rope::still(),
-            Some(spec) => Rope::new(spec, &self.rope_divisors(spec)?),
+            Some(spec) => Rope::new(spec, &self.for_model(|loader| loader.rope_divisors(spec))?),
         };
         let (index, width) = (self.ropes.iter().position(|known| *known == rope), rope.width());
         let index = index.unwrap_or_else(|| {
@@ -183,10 +189,21 @@ impl<'a> Loader<'a> {
         Ok((index, width))
     }
 
-    /// These belong to the whole model, and not to the layer that is being loaded.
-    fn rope_divisors(&mut self, spec: RopeSpec) -> Result<Vec<f32>> {
-        let (layer, pairs) = (self.keys, spec.width / 2);
+    pub fn rope_at(&self, index: usize) -> &Rope {
+        &self.ropes[index]
+    }
+
+    /// Loads tensors that belong to the whole model, and not to the layer that is being loaded.
+    pub fn for_model<T>(&mut self, load: impl FnOnce(&mut Self) -> T) -> T {
+        let layer = self.keys;
         self.keys = layer.of_model();
+        let loaded = load(self);
+        self.keys = layer;
+        loaded
+    }
+
+    fn rope_divisors(&mut self, spec: RopeSpec) -> Result<Vec<f32>> {
+        let pairs = spec.width / 2;
         let divisors = match spec.divisors {
             Divisors::None => Ok(None),
             Divisors::Optional => self.optional_values(ROPE_DIVISORS, pairs),
@@ -197,19 +214,16 @@ impl<'a> Loader<'a> {
                 self.values(SHORT_AND_LONG_DIVISORS[usize::from(is_long)], &[pairs]).map(Some)
             }
         };
-        self.keys = layer;
         Ok(divisors?.unwrap_or_default())
     }
 
-    /// Returns the ropes. A tensor that nothing took would have changed the result, unless it belongs to one of the
-    /// `drafts` blocks.
-    pub fn finish(mut self, drafts: Range<usize>) -> Result<Vec<Rope>> {
+    /// Returns the ropes. A tensor that nothing took would have changed the result, unless `is_for_another` says so
+    /// of its block.
+    pub fn finish(mut self, is_for_another: impl Fn(Option<usize>) -> bool) -> Result<Vec<Rope>> {
         self.skip(ROPE_DIVISORS);
         let block = |name: &str| name.strip_prefix("blk.")?.split('.').next()?.parse::<usize>().ok();
         let names = self.keys.file.tensors().iter().map(Tensor::name);
-        let left: Vec<&str> = names
-            .filter(|name| !self.used.contains(name) && !block(name).is_some_and(|at| drafts.contains(&at)))
-            .collect();
+        let left: Vec<&str> = names.filter(|name| !self.used.contains(name) && !is_for_another(block(name))).collect();
         if left.is_empty() {
             return Ok(self.ropes);
         }

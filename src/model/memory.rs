@@ -47,7 +47,8 @@ pub fn need(network: &Network, placement: &Placement, options: &LoadOptions, con
     let matrices = network.matrices();
     let slots = network.experts_used().unwrap_or(0);
     let widest = matrices[..matrices.len() - 1].iter().map(|matrix| rows_for_each_token(matrix)).max().unwrap_or(0);
-    let row_bytes = size_of::<f32>() * (2 * widest + (6 + 2 * slots) * network.width);
+    let widest_copies = if network.final_gate.is_some() { 5 } else { 2 };
+    let row_bytes = size_of::<f32>() * (widest_copies * widest + (6 + 2 * slots) * network.width);
     MemoryNeed {
         weights: placement.host_matrices(network).map(|matrix| matrix.packed_bytes() as u64).sum(),
         working: FIXED_BYTES + (options.batch.min(context) * row_bytes) as u64,

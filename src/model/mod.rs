@@ -4,6 +4,7 @@ mod batching;
 mod blocks;
 mod classifier;
 mod description;
+mod drafting;
 pub(crate) mod embedder;
 pub(crate) mod families;
 mod forward;
@@ -26,7 +27,10 @@ mod sequence;
 mod state;
 mod step;
 pub(crate) mod stored;
+mod streams;
 mod sublayer;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
@@ -37,7 +41,8 @@ pub use options::LoadOptions;
 pub use sequence::Sequence;
 pub use step::{Logits, Step};
 
-use self::network::Network;
+use self::drafting::Draft;
+use self::network::{Network, Owner};
 use self::pass::{Memory, Part};
 use self::placement::Placement;
 use self::state::{Blanks, Rewind, State};
@@ -51,6 +56,7 @@ pub struct Model {
     file: Gguf,
     network: Network,
     placement: Placement,
+    draft: Option<Draft>,
     rewind: Rewind,
     looks_ahead: bool,
     context: usize,
@@ -93,7 +99,7 @@ impl Model {
         let threads = options.threads.map_or_else(Threads::detect, Threads::exactly);
         let mut cpu = Cpu::new(threads, floats)?;
         let mut options = network.fitted(options);
-        let (placement, budget) = placement::place(&mut network, &mut options, &mut cpu)?;
+        let (placement, mut budget) = placement::place(&mut network, &mut options, &mut cpu)?;
         if budget.context > network.trained_context {
             tracing::warn!("the model was trained on at most {} tokens of context", network.trained_context);
         }
@@ -111,17 +117,19 @@ impl Model {
         }
         let on_host = network.matrices_by_owner_mut().filter(|&(owner, _)| !placement.is_on_device(owner));
         packing::pack_within(&mut cpu, on_host.map(|(_, matrix)| matrix).collect(), budget.for_weights)?;
+        let draft = Draft::load((&file, &network, &placement), &options, (&mut cpu, &mut dispatch), &mut budget.spare)?;
 
         let pages = Arc::default();
         let last_user = Arc::downgrade(&pages);
         let runner = Runner { cpu, dispatch, memory: Memory::new(network.width), parts: Vec::new(), last_user };
         Ok(Self {
-            empty_states: placement.empty_states(&network, Blanks::new(options.kv_type, Arc::clone(&pages))),
+            empty_states: placement.empty_states(&network, &mut Blanks::new(options.kv_type, Arc::clone(&pages))),
             rewind: network.rewind(),
             looks_ahead: network.looks_ahead(),
             file,
             network,
             placement,
+            draft,
             context: budget.context,
             spare_bytes: budget.spare,
             options,
@@ -177,18 +185,20 @@ impl Model {
 
     /// An empty sequence.
     pub fn sequence(&self) -> Sequence {
-        let (states, pages) = (sequence::fork_all(&self.empty_states), Arc::clone(&self.pages));
-        Sequence { tokens: Vec::new(), states, device: None, pages, torn: false }
+        Sequence::of_states(sequence::fork_all(&self.empty_states), Arc::clone(&self.pages))
     }
 
     /// One sequence's host memory when it holds `tokens` tokens.
     pub(crate) fn state_bytes(&self, tokens: usize) -> u64 {
-        memory::state_bytes(&self.network, &self.placement, &self.options, tokens)
+        let parts = (&self.network, &self.placement);
+        let for_draft = self.draft.as_ref().map_or(0, |draft| draft.state_bytes(parts, &self.options, tokens));
+        memory::state_bytes(&self.network, &self.placement, &self.options, tokens) + for_draft
     }
 
     /// What the rest of such a sequence, which a device holds, takes in the host's form.
     pub(crate) fn device_state_bytes(&self, tokens: usize) -> u64 {
-        memory::state_bytes(&self.network, &Placement::default(), &self.options, tokens) - self.state_bytes(tokens)
+        let on_host = |placement| memory::state_bytes(&self.network, placement, &self.options, tokens);
+        on_host(&Placement::default()) - on_host(&self.placement)
     }
 
     /// What loading left for sequences and all else, beside the weights and one pass; `None` if there is no known limit.
@@ -204,6 +214,18 @@ impl Model {
     /// Whether a sequence cannot go back even to the start of its last pass.
     pub(crate) fn is_recurrent(&self) -> bool {
         self.rewind == Rewind::Never
+    }
+
+    /// Whether [`take_back`](Self::take_back) works, which it does not for recurrent state that a device runs.
+    pub(crate) fn takes_guesses_back(&self) -> bool {
+        let mut recurrent = self.network.sublayers().filter(|sublayer| sublayer.body.rewind() == Some(Rewind::Never));
+        recurrent.all(|sublayer| self.placement.place_of(Owner::Layer(self.network.layer_of(sublayer.index))).is_none())
+    }
+
+    /// Whether a file has draft blocks and nothing else, so that it belongs in [`LoadOptions::draft_file`].
+    #[doc(hidden)]
+    pub fn is_draft_file(path: &Path) -> Result<bool> {
+        Ok(families::holds_only_draft_blocks(keys::Keys::of_file(&Gguf::open(path)?, &Default::default())?))
     }
 
     /// Whether long passes send weights to a device, so that a prompt is best read in few of them.

@@ -11,10 +11,11 @@ use super::loader::{Loader, Norm, Table};
 use super::options::LoadOptions;
 use super::rope::Rope;
 use super::state::Rewind;
-use super::sublayer::Sublayer;
-use crate::Result;
+use super::streams::Gate;
+use super::sublayer::{Sublayer, SublayerSpec};
 use crate::cpu::{Dispatch, Matrix};
 use crate::gguf::Gguf;
+use crate::{Error, Result};
 
 pub struct Network {
     pub width: usize,
@@ -24,8 +25,11 @@ pub struct Network {
     pub places: Option<Places>,
     pub per_layer: Option<PerLayerEmbedding>,
     pub ropes: Vec<Rope>,
+    /// How far the ropes are ahead of a row's position.
+    pub rope_lead: usize,
     /// The sublayers of each of the file's layers.
     pub layers: Vec<Vec<Sublayer>>,
+    pub final_gate: Option<Gate>,
     /// BERT has none.
     pub head: Option<Head>,
     pub classifier: Option<Classifier>,
@@ -33,7 +37,7 @@ pub struct Network {
 
 /// What turns a row of the residual into logits.
 pub struct Head {
-    pub norm: Norm,
+    pub norm: Option<Norm>,
     pub matrix: Matrix,
     pub scale: Option<f32>,
     pub cap: Option<f32>,
@@ -43,7 +47,13 @@ impl Network {
     /// Checks the whole file and chooses kernels. Nothing is packed yet. `context` is what the user asked for.
     pub fn open(file: &Gguf, context: Option<usize>, dispatch: &mut Dispatch) -> Result<Self> {
         let read = KeysRead::default();
-        let keys = Keys::new(file, file.metadata().required("general.architecture")?, &read);
+        let keys = Keys::of_file(file, &read)?;
+        if families::holds_only_draft_blocks(keys) {
+            let path = file.path().display();
+            return Err(Error::BadInput(format!(
+                "{path} has only draft blocks; name their model, and give this to --draft"
+            )));
+        }
         Self::load(families::describe(keys)?, keys, context, dispatch)
     }
 
@@ -58,6 +68,7 @@ impl Network {
             per_layer_embedding,
             layers: specs,
             draft_blocks,
+            final_gate,
             final_norm,
             logit_scale,
             logit_cap,
@@ -68,25 +79,19 @@ impl Network {
         let embedding = Table(loader.tensor("token_embd", &[width, vocabulary])?.clone());
         let places = places.map(|spec| spec.load(&mut loader, trained_context)).transpose()?;
 
-        let (mut layers, mut indices) = (Vec::new(), 0..);
-        for (layer, specs) in specs.into_iter().enumerate() {
-            loader.keys = keys.of_layer(layer);
-            let sublayers = specs.into_iter().zip(&mut indices);
-            layers
-                .push(sublayers.map(|(spec, index)| Sublayer::load(spec, index, &mut loader)).collect::<Result<_>>()?);
-        }
-        loader.keys = keys;
-
+        let layers = Self::load_layers(&mut loader, 0, specs)?;
         let per_layer =
             per_layer_embedding.map(|size| PerLayerEmbedding::load(&mut loader, size, layers.len(), vocabulary));
         let per_layer = per_layer.transpose()?;
-        let head = final_norm.map(|norm| -> Result<Head> {
-            let matrix = if keys.has_tensor("output") { "output" } else { "token_embd" };
-            let (norm, matrix) = (loader.norm(norm, width)?, loader.matrix(matrix, &[width, vocabulary])?);
+        let final_gate = final_gate.map(|gate| gate.load(&mut loader, false)).transpose()?;
+        let head = (final_norm.is_some() || final_gate.is_some()).then(|| -> Result<Head> {
+            let norm = final_norm.map(|norm| loader.norm(norm, width)).transpose()?;
+            let matrix =
+                loader.matrix(if keys.has_tensor("output") { "output" } else { "token_embd" }, &[width, vocabulary])?;
             Ok(Head { norm, matrix, scale: logit_scale, cap: logit_cap })
         });
         let (head, classifier) = (head.transpose()?, Classifier::load(&mut loader)?);
-        let ropes = loader.finish(draft_blocks)?;
+        let ropes = loader.finish(|block| block.is_some_and(|block| draft_blocks.contains(&block)))?;
         Ok(Self {
             width,
             trained_context,
@@ -95,10 +100,28 @@ impl Network {
             places,
             per_layer,
             ropes,
+            rope_lead: 0,
             layers,
+            final_gate,
             head,
             classifier,
         })
+    }
+
+    /// `first_block` is the file's number of the first of them.
+    pub fn load_layers(
+        loader: &mut Loader<'_>,
+        first_block: usize,
+        specs: Vec<Vec<SublayerSpec>>,
+    ) -> Result<Vec<Vec<Sublayer>>> {
+        let (keys, mut layers, mut indices) = (loader.keys, Vec::new(), 0..);
+        for (block, specs) in (first_block..).zip(specs) {
+            loader.keys = keys.of_layer(block);
+            let sublayers = specs.into_iter().zip(&mut indices);
+            layers.push(sublayers.map(|(spec, index)| Sublayer::load(spec, index, loader)).collect::<Result<_>>()?);
+        }
+        loader.keys = keys;
+        Ok(layers)
     }
 
     /// BERT has no place for a token past those that it was trained on, and reads an input in one pass.
@@ -147,17 +170,19 @@ impl Network {
     pub fn matrices_by_owner(&self) -> impl Iterator<Item = (Owner, &Matrix)> {
         let first = self.per_layer.iter().map(|per_layer| (Owner::Embedding, &per_layer.projection));
         let layers = self.layers.iter().enumerate().flat_map(|(index, layer)| {
-            layer.iter().flat_map(move |sublayer| sublayer.owners(index).zip(sublayer.body.matrices()))
+            layer.iter().flat_map(move |sublayer| sublayer.owners(index).zip(sublayer.matrices()))
         });
-        first.chain(layers).chain(self.head.iter().map(|head| (Owner::Head, &head.matrix)))
+        let gate = self.final_gate.iter().flat_map(Gate::matrices).map(|matrix| (Owner::Embedding, matrix));
+        first.chain(layers).chain(gate).chain(self.head.iter().map(|head| (Owner::Head, &head.matrix)))
     }
 
     pub fn matrices_by_owner_mut(&mut self) -> impl Iterator<Item = (Owner, &mut Matrix)> {
         let first = self.per_layer.iter_mut().map(|per_layer| (Owner::Embedding, &mut per_layer.projection));
         let layers = self.layers.iter_mut().enumerate().flat_map(|(index, layer)| {
-            layer.iter_mut().flat_map(move |sublayer| sublayer.owners(index).zip(sublayer.body.matrices_mut()))
+            layer.iter_mut().flat_map(move |sublayer| sublayer.owners(index).zip(sublayer.matrices_mut()))
         });
-        first.chain(layers).chain(self.head.iter_mut().map(|head| (Owner::Head, &mut head.matrix)))
+        let gate = self.final_gate.iter_mut().flat_map(Gate::matrices_mut).map(|matrix| (Owner::Embedding, matrix));
+        first.chain(layers).chain(gate).chain(self.head.iter_mut().map(|head| (Owner::Head, &mut head.matrix)))
     }
 
     pub fn matrices(&self) -> Vec<&Matrix> {
@@ -192,6 +217,7 @@ impl Network {
 /// The parts of a network that are placed as one.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Owner {
+    /// What comes before the first layer or after the last, and never leaves the host.
     Embedding,
     /// All of a layer but its routed experts.
     Layer(usize),

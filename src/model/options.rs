@@ -1,5 +1,7 @@
 //! How a model is loaded. None of these change its logits, except the KV type and an inexact plugin.
 
+use std::path::PathBuf;
+
 use crate::cpu::{Isa, KvType};
 use crate::offload::{OffloadOptions, Opening};
 use crate::{Error, Result};
@@ -28,6 +30,10 @@ pub struct LoadOptions {
     pub memory_limit: Option<u64>,
     /// What goes to another device.
     pub offload: OffloadOptions,
+    /// Whether to load draft blocks, with which answers speculate. True by default.
+    pub drafts: bool,
+    /// A file of draft blocks, such as an `mtp-` file or a Gemma 4 assistant, in place of any that the model's file has.
+    pub draft_file: Option<PathBuf>,
 }
 
 impl Default for LoadOptions {
@@ -41,6 +47,8 @@ impl Default for LoadOptions {
             kv_type: KvType::F16,
             memory_limit: None,
             offload: OffloadOptions::default(),
+            drafts: true,
+            draft_file: None,
         }
     }
 }

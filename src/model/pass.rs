@@ -58,6 +58,15 @@ impl Batch<'_, '_> {
         &self.steps[index].tokens[..self.parts[index].tokens.start + offset]
     }
 
+    /// The token of the row's sequence that is `back` places before it. Valid until rows are dropped.
+    pub fn token_before(&self, row: usize, back: usize) -> Option<u32> {
+        let (index, offset) = self.part_of(row);
+        match offset.checked_sub(back) {
+            Some(_) => Some(self.token(row - back)),
+            None => self.steps[index].sequence.tokens.iter().rev().nth(back - offset - 1).copied(),
+        }
+    }
+
     /// The row's embedding, if the caller gave it. Valid until rows are dropped.
     pub fn embedding(&self, row: usize, width: usize) -> Option<&[f32]> {
         let (index, offset) = self.part_of(row);
@@ -74,11 +83,17 @@ impl Batch<'_, '_> {
     }
 
     pub fn states_mut<S: State>(&mut self, sublayer: usize) -> impl Iterator<Item = (Run, &mut S)> {
-        let states = self.steps.iter_mut().map(move |step| {
+        self.states_with_guesses(sublayer).map(|(run, _, state)| (run, state))
+    }
+
+    /// The same, with how many of each run's last tokens may be taken back: none, unless it is the whole of its step.
+    pub fn states_with_guesses<S: State>(&mut self, sublayer: usize) -> impl Iterator<Item = (Run, usize, &mut S)> {
+        let with_rows = self.parts.iter().zip(self.steps.iter_mut()).filter(|(part, _)| part.run.tokens > 0);
+        with_rows.map(move |(part, step)| {
+            let guesses = if part.run.tokens == step.tokens.len() { step.guesses } else { 0 };
             let state: &mut dyn Any = step.sequence.states[sublayer].as_deref_mut().expect(OWN_STATE);
-            state.downcast_mut().expect(OWN_STATE)
-        });
-        self.parts.iter().map(|part| part.run).zip(states).filter(|(run, _)| run.tokens > 0)
+            (part.run, guesses, state.downcast_mut().expect(OWN_STATE))
+        })
     }
 }
 
@@ -101,6 +116,10 @@ pub struct Memory {
     /// The values in a row of the residual.
     pub width: usize,
     pub residual: Buffer,
+    /// Where there are several residual streams, each token's in turn. `residual` is then what a body reads of them.
+    pub streams: Buffer,
+    /// What decides each stream's share of a body's output.
+    pub injections: Buffer,
     /// What a body's first matrices read.
     pub input: Activations,
     /// What its last matrix reads.
@@ -116,6 +135,8 @@ pub struct Memory {
     /// A product on its way into other buffers.
     pub spare: Buffer,
     pub per_layer: Buffer,
+    /// The groups of positions that sparse attention sees.
+    pub picks: Buffer<u32>,
     pub angles: Vec<Angles>,
     pub routing: Routing,
 }
@@ -148,9 +169,9 @@ impl Pass<'_, '_> {
         if rows == wanted {
             return;
         }
-        let Memory { residual, per_layer, angles, wide, mixed, branch, .. } = &mut *self.memory;
+        let Memory { residual, streams, injections, per_layer, angles, wide, mixed, branch, .. } = &mut *self.memory;
         let angles = angles.iter_mut().map(|angles| &mut angles.values);
-        for buffer in [residual, per_layer, wide, mixed, branch].into_iter().chain(angles) {
+        for buffer in [residual, streams, injections, per_layer, wide, mixed, branch].into_iter().chain(angles) {
             let (width, mut kept) = (buffer.len() / rows, 0);
             for Part { run, wanted, .. } in self.batch.parts.iter() {
                 let end = run.first_row + run.tokens;

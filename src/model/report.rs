@@ -293,7 +293,12 @@ impl Model {
             }
         }
         for operation in Operation::ALL {
-            cpu.take_calls(operation).for_each(|ran| report.add_operation(operation, phase, ran, &self.loops));
+            let mut calls = Vec::from_iter(cpu.take_calls(operation));
+            // The prompt is too short for this one, which is therefore called by itself.
+            if calls.is_empty() && self.network.sublayers().any(|it| it.body.late_operation() == Some(operation)) {
+                calls.push((dispatch.try_operation(operation, phase), 1));
+            }
+            calls.into_iter().for_each(|ran| report.add_operation(operation, phase, ran, &self.loops));
         }
         report
     }

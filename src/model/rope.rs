@@ -127,7 +127,7 @@ fn is_first_releases_yarn(keys: Keys<'_>) -> bool {
     place(&keys.full_key(YARN_MAGNITUDE)).is_some_and(|at| Some(at) < place("general.name"))
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Rope {
     /// Radians a position, for each pair.
     frequencies: Vec<f64>,

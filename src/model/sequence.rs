@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::drafting::Lookahead;
 use super::state::State;
 use crate::cpu::PagePool;
 use crate::offload::DeviceState;
@@ -19,9 +20,14 @@ pub struct Sequence {
     pub(super) pages: Arc<PagePool>,
     /// Set during a pass, so that one that failed half way cannot be built on.
     pub(super) torn: bool,
+    pub(super) lookahead: Option<Box<Lookahead>>,
 }
 
 impl Sequence {
+    pub(super) fn of_states(states: Vec<Option<Box<dyn State>>>, pages: Arc<PagePool>) -> Self {
+        Self { tokens: Vec::new(), states, device: None, pages, torn: false, lookahead: None }
+    }
+
     /// The tokens read so far.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
@@ -31,7 +37,9 @@ impl Sequence {
     pub fn fork(&self) -> crate::Result<Self> {
         let (tokens, states) = (self.tokens.clone(), fork_all(&self.states));
         let device = self.device.as_ref().map(DeviceState::fork).transpose()?;
-        Ok(Self { tokens, states, device, pages: Arc::clone(&self.pages), torn: self.torn })
+        let mut lookahead = self.lookahead.as_ref().map(|ahead| ahead.fork().map(Box::new)).transpose()?;
+        lookahead.as_mut().map(|ahead| ahead.truncate(tokens.len()));
+        Ok(Self { tokens, states, device, pages: Arc::clone(&self.pages), torn: self.torn, lookahead })
     }
 
     /// Whether [`truncate`](Self::truncate) can go back to `len` tokens. Recurrent state cannot go back at all, and a
@@ -44,24 +52,41 @@ impl Sequence {
     #[must_use]
     pub fn truncate(&mut self, len: usize) -> bool {
         let possible = self.can_truncate(len);
-        if possible && len < self.tokens.len() {
-            self.tokens.truncate(len);
-            self.states.iter_mut().flatten().for_each(|state| state.go_back(len));
+        if possible {
+            self.go_back(len);
         }
         possible
+    }
+
+    /// Needs [`can_truncate`](Self::can_truncate).
+    pub(super) fn go_back(&mut self, len: usize) {
+        if len < self.tokens.len() {
+            self.states.iter_mut().flatten().for_each(|state| state.go_back(len));
+            self.forget_tokens(len);
+        }
+    }
+
+    pub(super) fn forget_tokens(&mut self, len: usize) {
+        self.tokens.truncate(len);
+        self.lookahead.as_mut().map(|ahead| ahead.truncate(len));
+    }
+
+    /// Becomes `earlier`, which is to read the first `len` tokens again. Draft blocks keep what they have of those.
+    pub(crate) fn fall_back_on(&mut self, earlier: Self, len: usize) {
+        self.forget_tokens(len);
+        *self = Self { lookahead: self.lookahead.take(), ..earlier };
+    }
+
+    pub(super) fn bytes_of_states(&self, is_unseen: &mut dyn FnMut(usize) -> bool) -> usize {
+        let own: usize = self.states.iter().flatten().map(|state| state.bytes_held(self.tokens.len(), is_unseen)).sum();
+        own + self.lookahead.as_ref().map_or(0, |ahead| ahead.bytes_held(is_unseen))
     }
 
     /// The bytes that these sequences hold, counting once what they share in host memory. What a device holds for them
     /// is counted as if they shared nothing.
     pub fn bytes_held<'a>(sequences: impl IntoIterator<Item = &'a Self>) -> usize {
         let mut seen = HashSet::new();
-        let mut total = 0;
-        for sequence in sequences {
-            for state in sequence.states.iter().flatten() {
-                total += state.bytes_held(sequence.tokens.len(), &mut |address| seen.insert(address));
-            }
-        }
-        total
+        sequences.into_iter().map(|sequence| sequence.bytes_of_states(&mut |address| seen.insert(address))).sum()
     }
 }
 

@@ -20,6 +20,11 @@ pub trait State: Any + Send + Sync + UnwindSafe + RefUnwindSafe {
     /// Needs [`can_go_back`](Self::can_go_back).
     fn go_back(&mut self, len: usize);
 
+    /// Whether its body can undo those guesses of the last pass that come after `len` tokens.
+    fn can_take_back(&self, len: usize) -> bool {
+        self.can_go_back(len)
+    }
+
     /// The bytes that it holds for `tokens` tokens. Memory that forks may share counts only if `is_unseen` says so of
     /// its address.
     fn bytes_held(&self, tokens: usize, is_unseen: &mut dyn FnMut(usize) -> bool) -> usize;

@@ -24,12 +24,14 @@ pub struct Step<'a> {
     /// The rows wanted.
     pub logits: Logits,
     pub(super) embeddings: Option<&'a [f32]>,
+    /// How many of its last tokens [`Model::take_back`](crate::Model::take_back) may be asked to undo.
+    pub(super) guesses: usize,
 }
 
 impl<'a> Step<'a> {
     /// A step for [`Model::forward`](crate::Model::forward).
     pub fn new(sequence: &'a mut Sequence, tokens: &'a [u32], logits: Logits) -> Self {
-        Self { sequence, tokens, logits, embeddings: None }
+        Self { sequence, tokens, logits, embeddings: None, guesses: 0 }
     }
 
     /// Gives the first layer these rows, [`Model::width`](crate::Model::width) values for each token, in place of the
@@ -39,11 +41,16 @@ impl<'a> Step<'a> {
         Self { embeddings: Some(rows), ..self }
     }
 
+    /// Says that its last tokens are guesses. [`Logits::Last`] then wants their rows too, and the one before them.
+    pub(crate) fn with_guesses(self, guesses: usize) -> Self {
+        Self { guesses, ..self }
+    }
+
     /// The first of its tokens whose row is wanted. All that follow are wanted too.
     pub(super) fn first_wanted(&self) -> usize {
         match self.logits {
             Logits::None => self.tokens.len(),
-            Logits::Last => self.tokens.len().saturating_sub(1),
+            Logits::Last => self.tokens.len().saturating_sub(1 + self.guesses),
             Logits::All => 0,
         }
     }

@@ -6,11 +6,14 @@ use super::blocks::{Body, BodySpec, Output, Site};
 use super::loader::{Loader, Norm};
 use super::network::Owner;
 use super::pass::{Memory, Pass};
+use super::streams::{Gate, GateSpec};
 use crate::Result;
-use crate::cpu::{Cpu, Write};
+use crate::cpu::{Cpu, Matrix, Write};
 
 /// Norms and learnt scales are given by the names of their tensors within the layer.
 pub struct SublayerSpec {
+    /// Where there are several residual streams, what makes one input of them and shares out the output.
+    pub stream_gate: Option<GateSpec>,
     pub norm: Option<&'static str>,
     pub body: BodySpec,
     /// A norm on the body's output.
@@ -31,13 +34,22 @@ impl SublayerSpec {
 
     /// One that adds `body(x)` to `x`.
     pub fn bare(body: BodySpec) -> Self {
-        Self { norm: None, body, output_norm: None, output_scale: None, residual_scale: None, residual_norm: None }
+        Self {
+            stream_gate: None,
+            norm: None,
+            body,
+            output_norm: None,
+            output_scale: None,
+            residual_scale: None,
+            residual_norm: None,
+        }
     }
 }
 
 pub struct Sublayer {
     /// Its place among all the network's sublayers, which is also that of its state in a sequence.
     pub index: usize,
+    pub stream_gate: Option<Gate>,
     pub norm: Option<Norm>,
     pub body: Box<dyn Body>,
     pub output_norm: Option<Norm>,
@@ -48,10 +60,11 @@ pub struct Sublayer {
 
 impl Sublayer {
     pub fn load(spec: SublayerSpec, index: usize, loader: &mut Loader<'_>) -> Result<Self> {
-        let SublayerSpec { norm, body, output_norm, output_scale, residual_scale, residual_norm } = spec;
+        let SublayerSpec { stream_gate, norm, body, output_norm, output_scale, residual_scale, residual_norm } = spec;
         let width = loader.width;
         Ok(Self {
             index,
+            stream_gate: stream_gate.map(|gate| gate.load(loader, true)).transpose()?,
             norm: norm.map(|name| loader.norm(name, width)).transpose()?,
             body: body.load(loader)?,
             output_norm: output_norm.map(|name| loader.norm(name, width)).transpose()?,
@@ -61,17 +74,27 @@ impl Sublayer {
         })
     }
 
-    /// What each of the body's matrices belongs to, if the sublayer is part of `layer`.
+    pub fn matrices(&self) -> impl Iterator<Item = &Matrix> {
+        self.stream_gate.iter().flat_map(Gate::matrices).chain(self.body.matrices())
+    }
+
+    pub fn matrices_mut(&mut self) -> impl Iterator<Item = &mut Matrix> {
+        self.stream_gate.iter_mut().flat_map(Gate::matrices_mut).chain(self.body.matrices_mut())
+    }
+
+    /// What each of its matrices belongs to, if the sublayer is part of `layer`.
     pub fn owners(&self, layer: usize) -> impl Iterator<Item = Owner> + use<> {
         let routed = self.body.routed().map_or(0, |routed| routed.matrix_count());
-        repeat_n(Owner::Layer(layer), self.body.matrices().len() - routed)
-            .chain(repeat_n(Owner::Experts(layer), routed))
+        repeat_n(Owner::Layer(layer), self.matrices().count() - routed).chain(repeat_n(Owner::Experts(layer), routed))
     }
 
     /// With `last_state`, no later sublayer keeps anything, so tokens whose results are not wanted stop once this
     /// one's state has them.
     pub fn forward(&self, pass: &mut Pass<'_, '_>, last_state: bool) -> Result<()> {
         let site = Site { sublayer: self.index, norm: self.norm.as_ref() };
+        if let Some(gate) = &self.stream_gate {
+            gate.read(pass.cpu, pass.memory);
+        }
         pass.memory.set_input(pass.cpu, site.norm, self.body.input_forms());
         self.body.absorb(pass, site)?;
         if last_state {
@@ -85,9 +108,16 @@ impl Sublayer {
     }
 
     fn add_to_residual(&self, cpu: &mut Cpu, memory: &mut Memory, output: Output<'_>) {
+        if let Some(gate) = &self.stream_gate {
+            if let Output::Product(matrix) = output {
+                cpu.project(&memory.hidden, Write::Replace, [(Some(matrix), &mut memory.mixed)]);
+            }
+            return gate.write(cpu, memory);
+        }
         let Memory { width, residual, hidden, mixed, .. } = memory;
         let (floats, width) = (cpu.floats(), *width);
         match output {
+            Output::Added => {}
             Output::Product(matrix) if self.output_norm.is_none() && self.output_scale.is_none() => {
                 cpu.project(hidden, Write::Add, [(Some(matrix), &mut *residual)]);
             }

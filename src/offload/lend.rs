@@ -95,6 +95,12 @@ impl Pieces<'_> {
         Self { first, starts: starts.into_iter().collect(), borrowed: PhantomData }
     }
 
+    /// Leaves out the pieces before that of `block`.
+    pub fn starting_at(mut self, block: usize) -> Self {
+        self.starts.drain(..block - self.first);
+        Self { first: block, ..self }
+    }
+
     pub fn first(&self) -> usize {
         self.first
     }

@@ -3,6 +3,8 @@
 // Each test program uses its own part of this.
 #![allow(dead_code)]
 
+pub mod drafts;
+
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
@@ -37,6 +39,13 @@ pub fn logit_bits(model: &Model, ids: &[u32]) -> Vec<u32> {
 pub fn bits(values: &[f32]) -> Vec<u32> {
     assert!(!values.is_empty() && values.iter().all(|value| value.is_finite()));
     values.iter().map(|value| value.to_bits()).collect()
+}
+
+pub fn relative_error(bits: &[u32], expected: &[f32]) -> f64 {
+    assert_eq!(bits.len(), expected.len());
+    let square = |value: f32| f64::from(value).powi(2);
+    let error: f64 = bits.iter().zip(expected).map(|(&bits, expected)| square(f32::from_bits(bits) - expected)).sum();
+    (error / expected.iter().copied().map(square).sum::<f64>()).sqrt()
 }
 
 /// A file's contents, to alter.

@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use widelane::{EngineOptions, GenerateOptions, Session};
 
 use super::*;
+use crate::common::drafts::{assert_drafts_change_nothing, deep_and_narrow};
 
 fn second_mock(defines: &[&str]) -> TempDir {
     folder_with("mock", "tests/fixtures/mock_sublayers.c", defines)
@@ -77,6 +78,19 @@ fn a_sequence_on_a_device_goes_through_the_prompt_cache() {
     let [first, second] = [(); 2].map(|()| answer(&within(&folder, &path, 10_000), &engine));
     assert_eq!((first.cached_tokens, second.cached_tokens), (0, 99));
     assert!(first.ids == expected.ids && second.ids == expected.ids);
+}
+
+#[test]
+fn draft_blocks_guess_for_layers_that_are_on_a_device() {
+    let (folder, idle) =
+        (second_mock(&[]), ["attn_output.weight", "ssm_out.weight", "ffn_down.weight", ".proj.weight"]);
+    let assistant = deep_and_narrow("drafts/gemma4-assistant.gguf", &[]);
+    for (name, blocks) in [("drafts/qwen35.gguf", None), ("oracle/gemma4.gguf", Some(assistant.to_path_buf()))] {
+        let path = deep_and_narrow(name, &idle);
+        let model = on_mock(&folder, &path, "", |options| options.draft_file = blocks);
+        assert!(offloaded_layers(&model).starts_with(&[0, 1, 2, 3]));
+        assert_drafts_change_nothing(&model, &on_cpu(&path), name);
+    }
 }
 
 #[test]

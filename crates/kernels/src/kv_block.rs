@@ -1,4 +1,4 @@
-//! Rounds a key and a value, and writes them into a head's block of the KV cache.
+//! Writing into a head's block of the KV cache: a key and a value, rounded, or positions of another block.
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -39,6 +39,37 @@ impl HeadLayout {
                 });
             }
         }
+    }
+
+    /// Copies `count` positions from a slot of one block to a slot of another. In each they must lie within one panel
+    /// of keys, so this is not for a latent cache.
+    #[inline]
+    pub fn copy_positions(self, (source, from): (&[u8], usize), (target, to): (&mut [u8], usize), count: usize) {
+        assert!(self.latent.is_none() && (from % PANEL_ROWS).max(to % PANEL_ROWS) + count <= PANEL_ROWS);
+        let (bytes, line) = (self.element_bytes(), PANEL_ROWS * self.element_bytes());
+        let panel = |slot: usize| slot / PANEL_ROWS * self.size * line..(slot / PANEL_ROWS + 1) * self.size * line;
+        let (keys, copies) = (&source[panel(from)], &mut target[panel(to)]);
+        let (within_keys, within_copies) = (from % PANEL_ROWS * bytes, to % PANEL_ROWS * bytes);
+        // With the usual group of four, each copy is one load and one store.
+        match (bytes, count) {
+            (2, 4) => copy_columns::<{ 2 * PANEL_ROWS }>((keys, within_keys), (copies, within_copies), 8),
+            (2, _) => copy_columns::<{ 2 * PANEL_ROWS }>((keys, within_keys), (copies, within_copies), 2 * count),
+            (_, 4) => copy_columns::<PANEL_ROWS>((keys, within_keys), (copies, within_copies), 4),
+            _ => copy_columns::<PANEL_ROWS>((keys, within_keys), (copies, within_copies), count),
+        }
+        let values = (self.values_offset()..self.scales_offset()).step_by(KV_BLOCK * line).map(|start| (start, line));
+        let scales = (self.scales_offset()..self.bytes()).step_by(4 * KV_BLOCK).map(|start| (start, 4));
+        for (start, each) in values.chain(scales) {
+            target[start + to * each..][..count * each].copy_from_slice(&source[start + from * each..][..count * each]);
+        }
+    }
+}
+
+/// Copies `len` bytes of each line, from and to these places within it.
+#[inline(always)]
+fn copy_columns<const LINE: usize>((source, from): (&[u8], usize), (target, to): (&mut [u8], usize), len: usize) {
+    for (source, target) in source.as_chunks::<LINE>().0.iter().zip(target.as_chunks_mut::<LINE>().0) {
+        target[to..to + len].copy_from_slice(&source[from..from + len]);
     }
 }
 

@@ -66,9 +66,9 @@ struct Chat<'m> {
 pub fn main(args: Args) -> Outcome {
     let (request, engine) = (args.sampling.apply_to(args.chat.request(Vec::new()))?, args.engine.options()?);
     let (template, input) = (args.chat.template.read()?, Input::open(args.history)?);
-    let model = args.model.with(&args.named).load()?;
+    let (model, draft) = args.engine.load(&args.model.with(&args.named))?;
     model.tokenizer()?;
-    let (template, draft) = (template.or_models(model.file().metadata())?, args.engine.load_draft(&model)?);
+    let template = template.or_models(model.file().metadata())?;
     let mut session = Session::with_options(&model, draft.as_ref(), &engine)?;
     session.set_chat_template(template);
     let interactive = std::io::stdin().is_terminal();

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use widelane::{EngineOptions, LoadOptions, Model, import};
 
+use crate::model_flags::ModelFlags;
 use crate::output::{Failure, Outcome};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -18,7 +19,7 @@ pub struct EngineFlags {
     /// Guess tokens ahead and check them in one pass, for as long as that pays
     #[arg(long, value_enum, default_value = "auto")]
     speculate: Speculate,
-    /// A smaller model of the same family, to guess with when the context offers no guess
+    /// What to guess with: a smaller model of the same family, an `mtp-` file, or a Gemma 4 assistant
     #[arg(long, value_name = "MODEL")]
     draft: Option<String>,
     /// Memory for prompts that have been read; 0 keeps none [default: 2000, or a quarter of what is free]
@@ -47,13 +48,26 @@ impl EngineFlags {
         Ok(options)
     }
 
-    /// The draft model, on the host and with the main model's threads.
-    pub fn load_draft(&self, main: &Model) -> Outcome<Option<Model>> {
-        let Some(name) = &self.draft else { return Ok(None) };
+    pub fn load_options(&self, model: &ModelFlags) -> LoadOptions {
+        let mut options = model.options();
+        options.drafts = self.speculate == Speculate::Auto;
+        options
+    }
+
+    /// The model with any draft blocks; and any draft model, on the host and with the same threads.
+    pub fn load(&self, model: &ModelFlags) -> Outcome<(Model, Option<Model>)> {
+        let (path, mut options) = (model.path()?, self.load_options(model));
+        let mut draft = self.draft.as_deref().map(import::resolve).transpose()?;
+        if draft.as_deref().map(Model::is_draft_file).transpose()? == Some(true) {
+            options.draft_file = draft.take();
+        }
+        let main = Model::load(path, &options)?;
+        let Some(draft) = draft else { return Ok((main, None)) };
         let (mut options, like) = (LoadOptions::default(), main.options());
         (options.threads, options.isa, options.time_kernels) = (like.threads, like.isa, like.time_kernels);
         (options.context, options.kv_type) = (like.context, like.kv_type);
         "none".clone_into(&mut options.offload.plugin);
-        Ok(Some(Model::load(import::resolve(name)?, &options)?))
+        options.drafts = false;
+        Ok((main, Some(Model::load(draft, &options)?)))
     }
 }

@@ -143,7 +143,10 @@ impl ModelFlags {
         Ok(import::resolve(&self.model.clone().unwrap_or_else(default_model))?)
     }
 
+    /// For a command that writes no answers, and so guesses nothing.
     pub fn load(&self) -> Outcome<Model> {
-        Ok(Model::load(self.path()?, &self.options())?)
+        let mut options = self.options();
+        options.drafts = false;
+        Ok(Model::load(self.path()?, &options)?)
     }
 }

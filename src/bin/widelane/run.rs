@@ -136,10 +136,9 @@ impl Job {
             engine.cache_bytes.get_or_insert(0);
         }
         let started = Instant::now();
-        let model = args.model.load()?;
+        let (model, draft) = args.engine.load(&args.model)?;
         model.tokenizer()?;
         let template = (!args.raw).then(|| template.or_models(model.file().metadata())).transpose()?;
-        let draft = args.engine.load_draft(&model)?;
         Ok(Self { args, request, engine, model, draft, template, load_time: started.elapsed() })
     }
 

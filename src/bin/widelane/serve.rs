@@ -89,14 +89,13 @@ pub fn main(args: Args) -> Outcome {
     })?;
     if args.models {
         let mut models = OnDemandOptions::default();
-        (models.load, models.unload_after) = (args.model.options(), args.unload_after);
+        (models.load, models.unload_after) = (args.engine.load_options(&args.model), args.unload_after);
         models.default_model = args.model.model.is_some().then(|| args.model.path()).transpose()?;
         let _log = start_log()?;
         return Ok(Server::start_on_demand(&models, listener, &options)?.wait()?);
     }
-    let model = args.model.load()?;
+    let (model, draft) = args.engine.load(&args.model)?;
     options.chat_template = template.compile(model.file().metadata())?;
-    let draft = args.engine.load_draft(&model)?;
     let _log = start_log()?;
     Ok(Server::start(Arc::new(model), draft.map(Arc::new), listener, &options)?.wait()?)
 }

@@ -11,8 +11,7 @@ use std::time::Duration;
 pub(super) use self::room::{Footprint, logits_bytes, sequence_bytes};
 use super::cache::PrefixCache;
 use super::disk::DiskCache;
-use super::draft::Drafter;
-use super::speculation::{Costs, LONGEST_DRAFT};
+use super::guess::{Answer, Costs, Guessers, LONGEST_DRAFT, Offer};
 use super::stream::Stage;
 use super::{EngineOptions, Stream, catching_panics};
 use crate::{Error, Model, Result, Sequence};
@@ -23,6 +22,9 @@ const CHUNK_BESIDE_ANSWERS: usize = 64;
 const MOST_GUESSES_IN_A_PASS: usize = 2 * LONGEST_DRAFT;
 /// So does each token of a prompt that is scored. A pass that reads prompts has no guesses, so these take their memory.
 const MOST_SCORED_IN_A_PASS: usize = MOST_GUESSES_IN_A_PASS;
+/// Where a device's state cannot go back, the right guesses are read again along with the next ones, until a whole draft is
+/// right. This bounds those rows.
+const MOST_KNOWN_BEFORE_GUESSES: usize = 5;
 const DEFAULT_CACHE_BYTES: u64 = 2_000_000_000;
 /// The longest pause in a step in which every stream is waiting for the disk.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -47,7 +49,7 @@ pub(crate) struct Scheduler<'m> {
     cache: PrefixCache,
     disk: Option<DiskCache>,
     speculates: bool,
-    drafter: Option<Drafter<'m>>,
+    guessers: Guessers<'m>,
     costs: Costs,
     logits: Vec<f32>,
 }
@@ -69,8 +71,8 @@ impl<'m> Scheduler<'m> {
             cache: PrefixCache::new(options.cache_bytes.unwrap_or_else(default) as usize),
             disk: None,
             speculates: options.speculate,
-            drafter: None,
-            costs: Costs::new(model.is_recurrent()),
+            guessers: Guessers::new(model),
+            costs: Costs::new(!model.takes_guesses_back()),
             logits: Vec::new(),
         }
     }
@@ -78,7 +80,7 @@ impl<'m> Scheduler<'m> {
     pub fn new(model: &'m Model, draft: Option<&'m Model>, options: &EngineOptions) -> Result<Self> {
         let mut scheduler = Self::in_memory(model, options);
         scheduler.footprint.draft = draft;
-        scheduler.drafter = draft.map(|draft| Drafter::new(model, draft)).transpose()?;
+        draft.map(|draft| scheduler.guessers.add_draft_model(model, draft)).transpose()?;
         if let Some(folder) = &options.cache_folder {
             match DiskCache::open(model, folder, options.cache_folder_bytes) {
                 Err(Error::Unsupported(why)) => tracing::warn!("not using {}: {why}", folder.display()),
@@ -109,8 +111,8 @@ impl<'m> Scheduler<'m> {
     pub fn retire(&mut self, stream: &mut Stream) {
         self.room_after_failure = None;
         self.keep(&stream.sequence);
-        if let Some(drafter) = &mut self.drafter {
-            drafter.retire(&mut stream.draft);
+        if let Some(hunches) = &mut stream.hunches {
+            self.guessers.retire(hunches);
         }
     }
 
@@ -134,6 +136,9 @@ impl<'m> Scheduler<'m> {
     fn plan(&mut self, streams: &mut [&mut Stream]) {
         for stream in streams.iter_mut() {
             stream.plan(if stream.is_at(Stage::Writing) { stream.unread() } else { 0 });
+            if stream.hunches.is_some() {
+                self.model.prepare_to_draft(&mut stream.sequence);
+            }
         }
         let rows: usize = streams.iter().map(|stream| stream.feed.len()).sum();
         let mut readers: Vec<_> = streams.iter_mut().filter(|stream| stream.is_at(Stage::Reading)).collect();
@@ -159,29 +164,23 @@ impl<'m> Scheduler<'m> {
     fn add_drafts(&mut self, streams: &mut [&mut Stream], mut rows: usize) {
         // A sliding window can go back only within one pass.
         let most_rows = self.model.options().batch.min(rows + MOST_GUESSES_IN_A_PASS);
-        for stream in streams.iter_mut().filter(|stream| stream.feed.len() == 1) {
+        for stream in streams.iter_mut().filter(|stream| (1..=MOST_KNOWN_BEFORE_GUESSES).contains(&stream.feed.len())) {
             if let Err(error) = catching_panics(|| self.add_draft(stream, rows, most_rows.saturating_sub(rows))) {
                 tracing::warn!("an answer goes on without speculation: {error}");
-                (stream.lookup, stream.draft) = Default::default();
-                stream.plan(1);
+                stream.hunches = None;
+                stream.plan(stream.unread());
             }
             rows += stream.guesses;
         }
     }
 
     fn add_draft(&mut self, stream: &mut Stream, rows: usize, most: usize) -> Result<()> {
-        let (Some(lookup), tokens) = (&stream.lookup, stream.generator.tokens()) else { return Ok(()) };
-        let most = most.min(LONGEST_DRAFT).min(stream.generator.room().saturating_sub(1));
-        let count = self.costs.worthwhile(rows, lookup.guesses(tokens).take(most).map(|(_, chance)| chance), 0.0);
-        stream.feed.extend(lookup.guesses(tokens).take(count).map(|(id, _)| id));
-        stream.guessed_by_model = count == 0;
-        if count == 0
-            && let Some(drafter) = &mut self.drafter
-        {
-            stream.feed.extend(drafter.guess(&mut stream.draft, tokens, most, rows, &self.costs)?);
-        }
-        stream.guesses = stream.feed.len() - 1;
-        if stream.guesses > 0 && self.model.is_recurrent() {
+        let Some(hunches) = &mut stream.hunches else { return Ok(()) };
+        let (known, most) = (stream.feed.len(), most.min(LONGEST_DRAFT).min(stream.generator.room().saturating_sub(1)));
+        let answer = Answer { tokens: stream.generator.tokens(), sequence: &mut stream.sequence, hunches };
+        self.guessers.guess(answer, &Offer { rows: rows + 1 - known, most, costs: &self.costs }, &mut stream.feed)?;
+        stream.guesses = stream.feed.len() - known;
+        if stream.guesses > 0 && !self.model.takes_guesses_back() {
             stream.before_draft = Some(stream.sequence.fork()?);
         }
         Ok(())

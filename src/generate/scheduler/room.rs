@@ -6,7 +6,7 @@
 use super::{MOST_GUESSES_IN_A_PASS, Scheduler};
 use crate::Model;
 use crate::generate::Stream;
-use crate::generate::speculation::LONGEST_DRAFT;
+use crate::generate::guess::LONGEST_DRAFT;
 use crate::generate::stream::{OnDisk, Stage};
 
 /// A stream starts only if it could also write this many tokens, so that it is not set aside again at once.
@@ -37,7 +37,7 @@ pub struct Footprint<'m> {
 impl Footprint<'_> {
     /// One answer of `tokens`, its prompt included, in both models.
     pub fn of_sequence(&self, tokens: usize) -> u64 {
-        // Recurrent state cannot go back, so there is a second copy of it while guesses are checked.
+        // There is a second copy of recurrent state while guesses are checked.
         let in_model = |model: &Model| model.state_bytes(tokens.min(model.context())) + model.state_bytes(0);
         sequence_bytes(in_model(self.model) + self.draft.map_or(0, in_model), tokens)
     }
@@ -96,7 +96,7 @@ impl Scheduler<'_> {
 
     /// Makes the caches fit in `bytes`.
     pub(super) fn shrink_caches(&mut self, bytes: u64) {
-        let left = bytes - self.drafter.as_mut().map_or(0, |drafter| drafter.shrink_to(bytes));
+        let left = bytes - self.guessers.shrink_to(bytes);
         // Recurrent states are on the heap, which would keep their pages from the KV cache.
         if self.cache.shrink_to(usize::try_from(left).unwrap_or(usize::MAX)) && self.model.is_recurrent() {
             crate::heap::release_free_memory();

@@ -2,7 +2,7 @@
 
 use super::{Scheduler, fork};
 use crate::generate::cache::reusable;
-use crate::generate::speculation::Lookup;
+use crate::generate::guess::Hunches;
 use crate::generate::stream::{OnDisk, Stage};
 use crate::generate::{Stream, common_prefix};
 
@@ -73,7 +73,7 @@ impl Scheduler<'_> {
         }
         if !stream.was_set_aside {
             stream.work.cached = stream.position();
-            stream.lookup = self.speculates.then(Lookup::default);
+            stream.hunches = self.speculates.then(Hunches::default);
         }
         stream.stage = Stage::Reading;
     }

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use super::{Body, Output, Site};
 use crate::cpu::{
-    Activation, AttentionShape, Forms, HeadLayout, KV_BLOCK, KvCache, KvType, Mask, Matrix, Pairing, Write,
+    Activation, AttentionShape, Cpu, Forms, HeadLayout, KV_BLOCK, KvCache, KvType, Mask, Matrix, Pairing, Run,
+    Selection, Write,
 };
 use crate::model::keys::Keys;
 use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::{Loader, Norm};
-use crate::model::pass::Pass;
+use crate::model::pass::{Batch, Memory, Pass};
 use crate::model::rope::{QueryGrowth, RopeSpec};
 use crate::model::state::{Blanks, Rewind, State};
 use crate::offload::{abi, sublayers};
@@ -161,13 +162,89 @@ struct KeysAndValues {
 
 impl Attention {
     /// The matrices that read the sublayer's input.
-    fn inputs(&self) -> [Option<&Matrix>; 3] {
+    pub(super) fn inputs(&self) -> [Option<&Matrix>; 3] {
         let own = self.own.as_ref();
         [Some(&self.query), own.map(|own| &own.key), own.and_then(|own| own.value.as_ref())]
     }
 
     fn layout(&self, ty: KvType) -> HeadLayout {
         HeadLayout::plain(ty, self.spec.head_size)
+    }
+
+    pub(super) fn empty_cache(&self, blanks: &Blanks) -> KvCache {
+        KvCache::new(self.layout(blanks.kv_type), self.spec.kv_heads, self.spec.mask, Arc::clone(&blanks.pages))
+    }
+
+    /// Appends to the caches, and leaves the queries in `memory.wide`.
+    pub(super) fn take_in<'a>(
+        &self,
+        cpu: &mut Cpu,
+        memory: &mut Memory,
+        caches: impl Iterator<Item = (Run, &'a mut KvCache)>,
+    ) -> Result<()> {
+        let [query, key, value] = self.inputs();
+        let [keys, values] = &mut memory.narrow;
+        cpu.enter("attn_qkv");
+        cpu.project(&memory.input, Write::Replace, [(query, &mut memory.wide), (key, keys), (value, values)]);
+        let Some(own) = &self.own else { return Ok(()) };
+
+        cpu.enter("kv_store");
+        let (floats, angles, size) = (cpu.floats(), &memory.angles[self.angles], self.spec.head_size);
+        cpu.store_kv(caches, [keys, if value.is_some() { values } else { keys }], |row, head, key, value| {
+            for (bias, values) in [(&own.key_bias, &mut *key), (&own.value_bias, &mut *value)] {
+                if let Some(bias) = bias {
+                    floats.add_scaled(values, &bias[head * size..][..size], 1.0);
+                }
+            }
+            if let Some(norm) = &own.key_norm {
+                norm.apply(floats, key);
+            }
+            if let Some(epsilon) = own.value_epsilon {
+                floats.rms_norm(value, None, epsilon);
+            }
+            floats.rotate(self.spec.pairing, key, angles.row(row));
+        })
+    }
+
+    pub(super) fn attend<'a>(
+        &self,
+        cpu: &mut Cpu,
+        memory: &mut Memory,
+        batch: &Batch<'_, '_>,
+        caches: impl Iterator<Item = (Run, &'a KvCache)>,
+        selection: Option<Selection<'_>>,
+    ) -> Output<'_> {
+        let (floats, angles, spec) = (cpu.floats(), &memory.angles[self.angles], &self.spec);
+        let (size, query_stride) = (spec.head_size, spec.query_stride());
+        cpu.enter("attention");
+        cpu.map_rows(&mut memory.wide, self.query.rows(), |row, queries| {
+            if let Some(bias) = &self.query_bias {
+                floats.add_scaled(queries, bias, 1.0);
+            }
+            let scale = spec.score_scale * spec.query_growth.map_or(1.0, |growth| growth.at(batch.position(row)));
+            for query in queries.chunks_exact_mut(query_stride).map(|head| &mut head[..size]) {
+                if let Some(norm) = &self.query_norm {
+                    norm.apply(floats, query);
+                }
+                floats.rotate(spec.pairing, query, angles.row(row));
+                floats.scale(query, scale);
+            }
+        });
+        let shape = AttentionShape { heads: spec.heads, size, sinks: self.sinks.as_deref(), query_stride, selection };
+        cpu.attend(shape, caches, &memory.wide, &mut memory.mixed);
+
+        let width = self.output.depth();
+        cpu.enter("attn_output");
+        cpu.fill(memory.hidden.reset(width, batch.rows(), Matrix::forms([&self.output])), |row, out| {
+            out.copy_from_slice(&memory.mixed[row * width..][..width]);
+            if spec.gates_output {
+                let heads = memory.wide[row * self.query.rows()..].chunks_exact(query_stride);
+                for (out, head) in out.chunks_exact_mut(size).zip(heads) {
+                    floats.gate(Activation::Sigmoid, out, &head[size..]);
+                }
+            }
+        });
+        Output::Product(&self.output)
     }
 }
 
@@ -185,69 +262,13 @@ impl Body for Attention {
         Matrix::forms(self.inputs().into_iter().flatten())
     }
 
-    /// Appends to the caches, and leaves the queries in `memory.wide`.
     fn absorb(&self, pass: &mut Pass<'_, '_>, site: Site<'_>) -> Result<()> {
-        let (cpu, memory) = (&mut *pass.cpu, &mut *pass.memory);
-        let [query, key, value] = self.inputs();
-        let [keys, values] = &mut memory.narrow;
-        cpu.enter("attn_qkv");
-        cpu.project(&memory.input, Write::Replace, [(query, &mut memory.wide), (key, keys), (value, values)]);
-        let Some(own) = &self.own else { return Ok(()) };
-
-        cpu.enter("kv_store");
-        let (floats, angles, size) = (cpu.floats(), &memory.angles[self.angles], self.spec.head_size);
-        let caches = pass.batch.states_mut::<KvCache>(site.sublayer);
-        cpu.store_kv(caches, [keys, if value.is_some() { values } else { keys }], |row, head, key, value| {
-            for (bias, values) in [(&own.key_bias, &mut *key), (&own.value_bias, &mut *value)] {
-                if let Some(bias) = bias {
-                    floats.add_scaled(values, &bias[head * size..][..size], 1.0);
-                }
-            }
-            if let Some(norm) = &own.key_norm {
-                norm.apply(floats, key);
-            }
-            if let Some(epsilon) = own.value_epsilon {
-                floats.rms_norm(value, None, epsilon);
-            }
-            floats.rotate(self.spec.pairing, key, angles.row(row));
-        })
+        self.take_in(pass.cpu, pass.memory, pass.batch.states_mut::<KvCache>(site.sublayer))
     }
 
     fn emit(&self, pass: &mut Pass<'_, '_>, site: Site<'_>) -> Output<'_> {
-        let (cpu, memory, spec) = (&mut *pass.cpu, &mut *pass.memory, &self.spec);
-        let (floats, angles) = (cpu.floats(), &memory.angles[self.angles]);
-        let (size, query_stride) = (spec.head_size, spec.query_stride());
-        let batch = &pass.batch;
-        cpu.enter("attention");
-        cpu.map_rows(&mut memory.wide, self.query.rows(), |row, queries| {
-            if let Some(bias) = &self.query_bias {
-                floats.add_scaled(queries, bias, 1.0);
-            }
-            let scale = spec.score_scale * spec.query_growth.map_or(1.0, |growth| growth.at(batch.position(row)));
-            for query in queries.chunks_exact_mut(query_stride).map(|head| &mut head[..size]) {
-                if let Some(norm) = &self.query_norm {
-                    norm.apply(floats, query);
-                }
-                floats.rotate(spec.pairing, query, angles.row(row));
-                floats.scale(query, scale);
-            }
-        });
         let caches = pass.batch.states::<KvCache>(self.borrowed_state().unwrap_or(site.sublayer));
-        let shape = AttentionShape { heads: spec.heads, size, sinks: self.sinks.as_deref(), query_stride };
-        cpu.attend(shape, caches, &memory.wide, &mut memory.mixed);
-
-        let width = self.output.depth();
-        cpu.enter("attn_output");
-        cpu.fill(memory.hidden.reset(width, pass.batch.rows(), Matrix::forms([&self.output])), |row, out| {
-            out.copy_from_slice(&memory.mixed[row * width..][..width]);
-            if spec.gates_output {
-                let heads = memory.wide[row * self.query.rows()..].chunks_exact(query_stride);
-                for (out, head) in out.chunks_exact_mut(size).zip(heads) {
-                    floats.gate(Activation::Sigmoid, out, &head[size..]);
-                }
-            }
-        });
-        Output::Product(&self.output)
+        self.attend(pass.cpu, pass.memory, &pass.batch, caches, None)
     }
 
     fn lend<'a>(&'a self, lending: &mut Lending<'a>) -> Result<LentBody, Declined> {
@@ -333,8 +354,7 @@ impl Body for Attention {
     }
 
     fn empty_state(&self, blanks: &mut Blanks) -> Option<Box<dyn State>> {
-        let (layout, pages) = (self.layout(blanks.kv_type), Arc::clone(&blanks.pages));
-        self.own.as_ref().map(|_| Box::new(KvCache::new(layout, self.spec.kv_heads, self.spec.mask, pages)) as _)
+        self.own.as_ref().map(|_| Box::new(self.empty_cache(blanks)) as _)
     }
 
     fn state_bytes(&self, tokens: usize, batch: usize, kv_type: KvType) -> u64 {

@@ -3,10 +3,10 @@
 use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use crate::Result;
-use crate::cpu::{Forms, KvType, Matrix};
+use crate::cpu::{Cpu, Forms, KvType, Matrix, Operation};
 use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::Norm;
-use crate::model::pass::Pass;
+use crate::model::pass::{Memory, Pass};
 use crate::model::routing::RoutedWork;
 use crate::model::state::{Blanks, Rewind, State};
 
@@ -49,6 +49,11 @@ pub trait Body: Send + Sync + UnwindSafe + RefUnwindSafe {
         0
     }
 
+    /// Makes its state what it was after `len` tokens. Needs [`State::can_take_back`].
+    fn take_back(&self, _cpu: &mut Cpu, _memory: &mut Memory, state: &mut dyn State, len: usize) {
+        state.go_back(len);
+    }
+
     /// Another sublayer whose state it reads.
     fn borrowed_state(&self) -> Option<usize> {
         None
@@ -57,6 +62,11 @@ pub trait Body: Send + Sync + UnwindSafe + RefUnwindSafe {
     /// Whether a token's result depends on later tokens, so that a sequence must be read in one pass.
     fn looks_ahead(&self) -> bool {
         false
+    }
+
+    /// A loop that only long sequences reach.
+    fn late_operation(&self) -> Option<Operation> {
+        None
     }
 
     /// Its routed experts, if it has any.
@@ -92,4 +102,6 @@ pub enum Output<'a> {
     Product(&'a Matrix),
     /// The rows of `memory.mixed`.
     Rows,
+    /// Nothing: it has added to the streams itself.
+    Added,
 }

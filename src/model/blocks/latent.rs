@@ -223,7 +223,8 @@ impl Body for Latent {
         });
 
         cpu.enter("attention");
-        let shape = AttentionShape { heads, size: spec.entry(), sinks: None, query_stride: spec.entry() };
+        let shape =
+            AttentionShape { heads, size: spec.entry(), sinks: None, query_stride: spec.entry(), selection: None };
         cpu.attend(shape, batch.states::<KvCache>(site.sublayer), branch, mixed);
 
         cpu.enter("attn_output");

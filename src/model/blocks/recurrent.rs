@@ -1,16 +1,13 @@
 //! What DeltaNet, Mamba-2 and the short convolution share: one state of a fixed size, and the steps around it.
 
-use std::io::{self, Read};
 use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::sync::Arc;
 
-use super::{Body, Output, Site};
-use crate::cpu::{Buffer, Convolution, Cpu, Floats, Forms, KvType, Matrix, Recurrence, RecurrenceInputs};
+use super::{Body, Output, Site, fixed_state};
+use crate::cpu::{Convolution, Cpu, Floats, Forms, KvType, Matrix, Recurrence};
 use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::Loader;
 use crate::model::pass::{Memory, Pass};
-use crate::model::state::{Access, Blanks, Rewind, State};
-use crate::offload::Pieces;
+use crate::model::state::{Blanks, Rewind, State};
 use crate::{Error, Result};
 
 /// A sequence's state grows with the square of a head's size, whatever the size of the file.
@@ -79,13 +76,7 @@ impl<M: Mixer> Body for Recurrent<M> {
         self.mixer.project(pass.cpu, pass.memory);
 
         pass.cpu.enter(M::ROLES[1]);
-        let Memory { wide: channels, narrow: [first, second], mixed, .. } = &mut *pass.memory;
-        let inputs = match self.recurrence.heads {
-            Some(_) => RecurrenceInputs { channels, factors: &[], decays: first, strengths: second },
-            None => RecurrenceInputs { channels, factors: first, decays: &[], strengths: &[] },
-        };
-        let states = pass.batch.states_mut::<FixedState>(site.sublayer).map(|(run, state)| (run, state.to_mut()));
-        pass.cpu.recur(&self.recurrence, states, inputs, mixed);
+        fixed_state::advance(&self.recurrence, pass, site);
         Ok(())
     }
 
@@ -110,51 +101,14 @@ impl<M: Mixer> Body for Recurrent<M> {
     }
 
     fn empty_state(&self, blanks: &mut Blanks) -> Option<Box<dyn State>> {
-        Some(Box::new(FixedState(blanks.zeros(self.recurrence.state_len()))))
+        Some(fixed_state::empty_state(&self.recurrence, blanks))
     }
 
     fn state_bytes(&self, _tokens: usize, _batch: usize, _: KvType) -> u64 {
         (self.recurrence.state_len() * size_of::<f32>()) as u64
     }
-}
 
-/// A state of a fixed size, which each token overwrites. Its stored form is its floats.
-struct FixedState(Arc<Buffer>);
-
-impl FixedState {
-    /// Copies the state first if a fork shares it.
-    fn to_mut(&mut self) -> &mut Buffer {
-        Arc::make_mut(&mut self.0)
-    }
-}
-
-impl State for FixedState {
-    fn fork(&self) -> Box<dyn State> {
-        Box::new(Self(Arc::clone(&self.0)))
-    }
-
-    fn can_go_back(&self, _len: usize) -> bool {
-        false
-    }
-
-    fn go_back(&mut self, _len: usize) {
-        unreachable!("a recurrent state cannot go back");
-    }
-
-    fn bytes_held(&self, _tokens: usize, is_unseen: &mut dyn FnMut(usize) -> bool) -> usize {
-        if is_unseen(Arc::as_ptr(&self.0).addr()) { size_of_val::<[f32]>(&self.0) } else { 0 }
-    }
-
-    fn pieces(&mut self, _: Access) -> Result<Pieces<'_>> {
-        // SAFETY: the one piece is the floats, which have just been made this state's alone.
-        Ok(unsafe { Pieces::new(0, [self.to_mut().as_mut_ptr().cast()]) })
-    }
-
-    fn store(&self, put: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        put(bytemuck::cast_slice(&self.0[..]))
-    }
-
-    fn restore(&mut self, _tokens: usize, source: &mut dyn Read) -> io::Result<()> {
-        source.read_exact(bytemuck::cast_slice_mut(&mut self.to_mut()[..]))
+    fn take_back(&self, cpu: &mut Cpu, memory: &mut Memory, state: &mut dyn State, len: usize) {
+        fixed_state::take_back(&self.recurrence, cpu, memory, state, len);
     }
 }

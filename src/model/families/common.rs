@@ -1,5 +1,7 @@
 //! What GGUF means in the same way for every family.
 
+use std::ops::Range;
+
 use crate::Result;
 use crate::cpu::{Activation, Mask, Pairing};
 use crate::model::blocks::{AttentionSpec, BodySpec, Cache, ExpertsSpec, FfnSpec, PerLayerInputSpec};
@@ -8,19 +10,27 @@ use crate::model::keys::Keys;
 use crate::model::rope::RopeSpec;
 use crate::model::sublayer::SublayerSpec;
 
-const RMS_EPSILON: &str = "attention.layer_norm_rms_epsilon";
+pub const RMS_EPSILON: &str = "attention.layer_norm_rms_epsilon";
 pub const WINDOW: &str = "attention.sliding_window";
 
 /// A model whose layers are what `layer` makes of each one's keys, with what any file may add to them: draft blocks,
 /// shared caches, per-layer embeddings, a scale after each layer, and a cap on the logits.
 pub fn stack(keys: Keys<'_>, layer: impl Fn(Keys<'_>) -> Result<Vec<SublayerSpec>>) -> Result<Description> {
-    let blocks = keys.size("block_count")?;
-    let count = blocks.saturating_sub(keys.optional_size("nextn_predict_layers")?.unwrap_or(0));
+    stack_with(keys, keys.optional_size("embedding_length_per_layer_input")?, layer)
+}
+
+/// As [`stack`], for a family in which the key of per-layer embeddings means something else.
+pub fn stack_with(
+    keys: Keys<'_>,
+    per_layer_embedding: Option<usize>,
+    layer: impl Fn(Keys<'_>) -> Result<Vec<SublayerSpec>>,
+) -> Result<Description> {
+    let draft_blocks = draft_blocks(keys)?;
+    let count = draft_blocks.start;
     let sharing = keys.optional_size("attention.shared_kv_layers")?.unwrap_or(0);
     if count <= sharing {
         return Err(keys.bad_key("block_count", "leaves no layer but draft blocks and those that share a cache"));
     }
-    let per_layer_embedding = keys.optional_size("embedding_length_per_layer_input")?;
 
     let mut layers: Vec<Vec<SublayerSpec>> = Vec::new();
     for index in 0..count {
@@ -34,9 +44,7 @@ pub fn stack(keys: Keys<'_>, layer: impl Fn(Keys<'_>) -> Result<Vec<SublayerSpec
                 .ok_or_else(|| keys.bad(format_args!("layer {index} has no earlier layer whose cache it can share")))?;
         }
         sublayers.extend(per_layer_embedding.map(|size| per_layer_input(size, index)));
-        if let Some(last) = sublayers.last_mut() {
-            last.residual_scale = Some("layer_output_scale").filter(|name| keys.has_tensor(name));
-        }
+        scale_output(keys, &mut sublayers);
         layers.push(sublayers);
     }
     let context = keys.optional::<u32>("context_length")?.filter(|&context| context > 0);
@@ -52,15 +60,28 @@ pub fn stack(keys: Keys<'_>, layer: impl Fn(Keys<'_>) -> Result<Vec<SublayerSpec
         embedding_scale: None,
         per_layer_embedding,
         layers,
-        draft_blocks: count..blocks,
+        draft_blocks,
+        final_gate: None,
         final_norm: Some("output_norm"),
         logit_scale: None,
         logit_cap: keys.optional_number("final_logit_softcapping")?,
     })
 }
 
+pub fn draft_blocks(keys: Keys<'_>) -> Result<Range<usize>> {
+    let blocks = keys.size("block_count")?;
+    Ok(blocks.saturating_sub(keys.optional_size("nextn_predict_layers")?.unwrap_or(0))..blocks)
+}
+
+/// Scales the residual after a layer, if the file says so.
+pub fn scale_output(keys: Keys<'_>, sublayers: &mut [SublayerSpec]) {
+    if let Some(last) = sublayers.last_mut() {
+        last.residual_scale = Some("layer_output_scale").filter(|name| keys.has_tensor(name));
+    }
+}
+
 /// Makes attention read the cache of the last earlier attention with the same mask, which must have its shape too.
-fn share_caches(sublayers: &mut [SublayerSpec], earlier: &[Vec<SublayerSpec>]) -> Option<()> {
+pub fn share_caches(sublayers: &mut [SublayerSpec], earlier: &[Vec<SublayerSpec>]) -> Option<()> {
     for sublayer in sublayers {
         let BodySpec::Attention(reader) = &mut sublayer.body else { continue };
         let alike = earlier.iter().flatten().enumerate().filter_map(|(index, other)| match &other.body {

@@ -3,19 +3,47 @@
 
 use super::Family;
 use super::common::{self, WINDOW};
-use crate::Result;
 use crate::cpu::{Activation, Mask, Pairing};
 use crate::model::blocks::{AttentionSpec, BodySpec, BranchNormsSpec, Cache, ExpertsSpec, FfnSpec};
 use crate::model::description::Description;
+use crate::model::drafting::DraftSpec;
 use crate::model::keys::Keys;
 use crate::model::rope::RopeSpec;
+use crate::{Error, Result};
 
 pub(super) const FAMILY: Family = Family { architectures: &["gemma4"], describe, conversions: &[] };
+pub(super) const ASSISTANT: &str = "gemma4-assistant";
 
 fn describe(keys: Keys<'_>) -> Result<Description> {
     keys.accept(WINDOW);
     let stack = common::stack(keys, |keys| Ok(common::layer_with_post_norms(attention(keys)?, feed_forward(keys)?)))?;
     Ok(Description { embedding_scale: Some((stack.width as f32).sqrt()), ..stack })
+}
+
+/// A narrow stack whose layers have only queries, and read the last caches of the `model`.
+pub(super) fn describe_assistant(keys: Keys<'_>, model: Keys<'_>) -> Result<DraftSpec> {
+    let models_layers = describe(model)?.layers;
+    let layer = |keys: Keys<'_>| {
+        keys.tensor("attn_norm")?;
+        let mut sublayers = common::layer_with_post_norms(attention(keys)?, feed_forward(keys)?);
+        common::scale_output(keys, &mut sublayers);
+        let path = keys.file.path().display();
+        let misfit = || Error::BadInput(format!("the heads or the window of {path} are not this model's"));
+        common::share_caches(&mut sublayers, &models_layers).map(|()| sublayers).ok_or_else(misfit)
+    };
+    Ok(DraftSpec {
+        width: keys.width()?,
+        epsilon: keys.number(common::RMS_EPSILON)?,
+        first_block: 0,
+        layers: (0..keys.size("block_count")?).map(|index| layer(keys.of_layer(index))).collect::<Result<_>>()?,
+        scope: None,
+        embedding: None,
+        input_norms: None,
+        join: "nextn.pre_projection",
+        final_norm: Some("output_norm"),
+        head: Some("token_embd"),
+        widen: Some("nextn.post_projection"),
+    })
 }
 
 fn attention(keys: Keys<'_>) -> Result<AttentionSpec> {

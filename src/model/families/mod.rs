@@ -18,18 +18,21 @@ mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen35;
+mod qwen4exp;
 mod smollm3;
 
 use super::description::Description;
+use super::drafting::DraftSpec;
 use super::keys::Keys;
-use crate::Result;
 use crate::checkpoint::Conversion;
+use crate::{Error, Result};
 
 const FAMILIES: &[Family] = &[
     llama::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
     qwen35::FAMILY,
+    qwen4exp::FAMILY,
     gemma3::FAMILY,
     gemma4::FAMILY,
     smollm3::FAMILY,
@@ -64,6 +67,33 @@ pub fn describe(keys: Keys<'_>) -> Result<Description> {
         return description;
     }
     Err(support::refusal(keys.file, ignored))
+}
+
+/// The draft blocks in a file, for the model whose keys are `model`. The two may be one file. `None` if it has none of
+/// a kind that this runtime runs.
+pub fn describe_draft(keys: Keys<'_>, model: Keys<'_>) -> Result<Option<DraftSpec>> {
+    let (models_architecture, describe): (_, fn(_, _) -> _) = match keys.architecture {
+        gemma4::ASSISTANT => ("gemma4", gemma4::describe_assistant),
+        own if qwen35::FAMILY.architectures.contains(&own) && qwen35::has_draft_block(keys)? => {
+            (keys.architecture, qwen35::describe_draft)
+        }
+        _ => return Ok(None),
+    };
+    let width = keys.optional_size("embedding_length_out")?.map_or_else(|| keys.width(), Ok)?;
+    if (models_architecture, width) != (model.architecture, model.width()?) {
+        return Err(Error::BadInput(format!(
+            "the draft blocks in {} are for a {models_architecture} model that is {width} wide, and this {} model is {}",
+            keys.file.path().display(),
+            model.architecture,
+            model.width()?
+        )));
+    }
+    describe(keys, model).map(Some)
+}
+
+pub fn holds_only_draft_blocks(keys: Keys<'_>) -> bool {
+    let has_no_first_layer = || !keys.file.tensors().iter().any(|tensor| tensor.name().starts_with("blk.0."));
+    keys.architecture == gemma4::ASSISTANT || qwen35::has_draft_block(keys).is_ok_and(|has| has && has_no_first_layer())
 }
 
 /// Every kind of checkpoint that can be converted.

@@ -10,7 +10,7 @@ pub fn head(network: &Network) -> Result<Lent<'_, abi::Head>, Declined> {
     // The host applies the scale and the cap to a device's logits.
     let Head { norm, matrix, scale: _, cap: _ } = network.head.as_ref().ok_or("no matrix")?;
     let mut lending = Lending::new(network);
-    let head = abi::Head { norm: lending.norm(Some(norm)), matrix: lending.matrix(matrix) };
+    let head = abi::Head { norm: lending.norm(Some(norm.as_ref().ok_or("no norm")?)), matrix: lending.matrix(matrix) };
     lending.finish(head)
 }
 
@@ -19,7 +19,11 @@ pub fn layer(network: &Network, index: usize) -> Result<Vec<Lent<'_, sublayers::
 }
 
 pub fn sublayer<'a>(network: &'a Network, sublayer: &'a Sublayer) -> Result<Lent<'a, sublayers::Sublayer>, Declined> {
-    let Sublayer { index, norm, body, output_norm, output_scale, residual_scale, residual_norm } = sublayer;
+    let Sublayer { index, stream_gate, norm, body, output_norm, output_scale, residual_scale, residual_norm } =
+        sublayer;
+    if stream_gate.is_some() {
+        return Err("several residual streams");
+    }
     if residual_norm.is_some() {
         return Err("a norm after the addition");
     }

@@ -63,6 +63,15 @@ impl Placement {
         self.place_of(owner) == Some(Place::Resident)
     }
 
+    pub fn keeps_state_on_host(&self, layer: usize) -> bool {
+        !self.is_on_device(Owner::Layer(layer))
+    }
+
+    /// Whether the host has the layer's state, or can get a copy of it.
+    pub fn lets_host_read(&self, layer: usize) -> bool {
+        self.keeps_state_on_host(layer) || self.device.as_ref().is_some_and(|device| device.takes_sublayers())
+    }
+
     fn count(&self, place: Place) -> usize {
         self.layers.values().filter(|lodger| lodger.place == place).count()
     }
@@ -100,13 +109,13 @@ impl Placement {
     }
 
     /// Each sublayer's state in an empty sequence.
-    pub fn empty_states(&self, network: &Network, mut blanks: Blanks) -> Vec<Option<Box<dyn State>>> {
+    pub fn empty_states(&self, network: &Network, blanks: &mut Blanks) -> Vec<Option<Box<dyn State>>> {
         let state = |sublayer: &Sublayer| {
             let layer = network.layer_of(sublayer.index);
             match self.device.as_ref().filter(|_| self.is_on_device(Owner::Layer(layer))) {
-                None => sublayer.body.empty_state(&mut blanks),
+                None => sublayer.body.empty_state(blanks),
                 Some(device) => {
-                    Some(Box::new(OnDevice::new(device, sublayer, self.layers[&layer].token_bytes, &mut blanks)?) as _)
+                    Some(Box::new(OnDevice::new(device, sublayer, self.layers[&layer].token_bytes, blanks)?) as _)
                 }
             }
         };

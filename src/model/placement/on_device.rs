@@ -85,6 +85,29 @@ fn not_storable() -> io::Error {
 }
 
 impl Sequence {
+    /// Makes `copy` a KV cache on the host that equals a sublayer's. Its first `still_valid` positions already do.
+    pub(in crate::model) fn copy_cache(
+        &self,
+        sublayer: usize,
+        copy: &mut Option<Box<dyn State>>,
+        still_valid: usize,
+    ) -> Result<()> {
+        let (tokens, state) = (self.tokens.len(), self.states[sublayer].as_deref().expect("the sublayer has a cache"));
+        let Some((away, held)) = (state as &dyn Any).downcast_ref::<OnDevice>().zip(self.device.as_ref()) else {
+            *copy = Some(state.fork());
+            return Ok(());
+        };
+        let first_changed = still_valid / KV_BLOCK;
+        let pieces = match copy {
+            Some(copy) if first_changed >= away.first_block && copy.can_go_back(still_valid) => {
+                copy.go_back(still_valid);
+                copy.pieces(Access::Advance(still_valid..tokens))?.starting_at(first_changed)
+            }
+            _ => copy.insert(away.blank.fork()).pieces(Access::Fill(away.first_block..tokens.div_ceil(KV_BLOCK)))?,
+        };
+        held.export(sublayer, tokens, &pieces)
+    }
+
     /// Gives each state's stored form to `put`, wherever the state is.
     pub(in crate::model) fn store_states(&self, put: &mut dyn FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
         let tokens = self.tokens.len();

@@ -65,7 +65,7 @@ pub fn apply_head(
             DevicePass { sublayers: 0..0, residual, layer_inputs: &[], visits: &[], logits: Some(logits), experts };
         return device.forward(pass, [].into_iter(), [].into_iter());
     }
-    memory.set_input(cpu, Some(&network.head().norm), Matrix::forms([&network.head().matrix]));
+    memory.set_input(cpu, network.head().norm.as_ref(), Matrix::forms([&network.head().matrix]));
     cpu.enter("head");
     cpu.project_into(&memory.input, Write::Replace, [Some((&network.head().matrix, logits))]);
     Ok(())

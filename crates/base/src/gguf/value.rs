@@ -146,6 +146,7 @@ macro_rules! from_value {
 
 from_value! {
     usize, "a non-negative integer", "an array of non-negative integers", integer;
+    u64, "an unsigned 64-bit integer", "an array of unsigned 64-bit integers", integer;
     u32, "an unsigned 32-bit integer", "an array of unsigned 32-bit integers", integer;
     i32, "a 32-bit integer", "an array of 32-bit integers", integer;
     f32, "a number", "an array of numbers", float;

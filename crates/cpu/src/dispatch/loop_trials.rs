@@ -33,6 +33,7 @@ pub fn try_operation(floats: Floats, operation: Operation, phase: Phase) -> Outc
         Operation::Convolution => convolution(floats, tokens),
         Operation::DeltaRule | Operation::StateScan => rule(floats, operation, tokens),
         Operation::Elementwise => row_loops(floats, tokens),
+        Operation::Indexer => indexer(floats, tokens),
     }
 }
 
@@ -104,6 +105,14 @@ fn attend_and_merge(floats: Floats, layout: HeadLayout, rows: usize) -> Outcome 
     // SAFETY: likewise.
     unsafe { (loops.merge_block)(partials(&mut total, rows), partials(&mut part, rows), width) };
     Outcome { isa, results: total }
+}
+
+fn indexer(floats: Floats, heads: usize) -> Outcome {
+    let (panel, queries) = (random_floats(3, PANEL_ROWS * SIZE), random_floats(4, heads * SIZE));
+    let mut products = vec![[0.0; PANEL_ROWS]; heads];
+    // SAFETY: `Floats` holds only loops that this host can run.
+    let isa = unsafe { (floats.entries().score_panel)(&panel, &queries, &mut products) };
+    Outcome { isa, results: products[0].into() }
 }
 
 fn convolution(floats: Floats, tokens: usize) -> Outcome {

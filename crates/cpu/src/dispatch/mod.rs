@@ -39,22 +39,25 @@ pub enum Operation {
     Convolution,
     DeltaRule,
     Elementwise,
+    Indexer,
     LatentAttention,
     StateScan,
 }
 
 impl Operation {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Attention,
         Self::Convolution,
         Self::DeltaRule,
         Self::Elementwise,
+        Self::Indexer,
         Self::LatentAttention,
         Self::StateScan,
     ];
 
     pub fn name(self) -> &'static str {
-        ["attention", "convolution", "delta_rule", "elementwise", "latent_attention", "state_scan"][self as usize]
+        ["attention", "convolution", "delta_rule", "elementwise", "indexer", "latent_attention", "state_scan"]
+            [self as usize]
     }
 }
 

@@ -5,8 +5,10 @@ use std::ops::Range;
 use crate::dispatch::Operation;
 use crate::drivers::cpu::Cpu;
 use crate::drivers::floats::Floats;
+use crate::drivers::selection::Selection;
 use crate::memory::buffer::{Buffer, SharedPtr};
 use crate::memory::kv::KvCache;
+use crate::memory::mask::Mask;
 use widelane_base::Result;
 use widelane_kernels::Isa;
 use widelane_kernels::attention::{BlockJob, Partials, Scores, TILE_ROWS};
@@ -42,6 +44,8 @@ pub struct AttentionShape<'a> {
     pub sinks: Option<&'a [f32]>,
     /// From one query head to the next; more than `size` where each is followed by its gate.
     pub query_stride: usize,
+    /// Where a causal cache is seen only in part.
+    pub selection: Option<Selection<'a>>,
 }
 
 /// One KV head of one run, and some query rows. Row `i` of a run is token `i / group`, and head `i % group` of those
@@ -56,6 +60,9 @@ struct Tile {
     blocks: Range<usize>,
     /// When split, where its blocks' results start.
     results: usize,
+    /// The position of a token that sees only a selection. It is then the whole of `run`, in which it stands last among
+    /// the positions that it sees.
+    sparse_at: Option<usize>,
 }
 
 /// Lists that are kept between passes so as not to allocate.
@@ -67,21 +74,23 @@ pub struct AttentionPlan {
     results: Buffer,
 }
 
+#[derive(Default)]
 pub struct AttentionScratch {
-    scores: Box<Scores>,
-    queries: Buffer,
+    inputs: BlockScratch,
     block: Buffer,
     total: Buffer,
 }
 
-impl Default for AttentionScratch {
+struct BlockScratch {
+    scores: Box<Scores>,
+    queries: Buffer,
+    /// A block of selected positions.
+    gathered: Buffer<u8>,
+}
+
+impl Default for BlockScratch {
     fn default() -> Self {
-        Self {
-            scores: bytemuck::zeroed_box(),
-            queries: Buffer::default(),
-            block: Buffer::default(),
-            total: Buffer::default(),
-        }
+        Self { scores: bytemuck::zeroed_box(), queries: Buffer::default(), gathered: Buffer::default() }
     }
 }
 
@@ -152,7 +161,8 @@ impl Tile {
     }
 
     /// Works out one block for the rows that see any of it.
-    fn attend(&self, floats: Floats, block: usize, queries: &[f32], scores: &mut Scores, out: &mut [f32]) -> Isa {
+    fn attend(&self, work: &Work<'_>, block: usize, scratch: &mut BlockScratch, out: &mut [f32]) -> Isa {
+        let BlockScratch { scores, queries, gathered } = scratch;
         let (cache, rows) = (self.cache(), self.rows_that_see(block));
         let keys_of = |row: usize| {
             let within = |position: usize| position.saturating_sub(block * KV_BLOCK).min(KV_BLOCK) as u8;
@@ -163,8 +173,15 @@ impl Tile {
         if keys_of(rows.start).len() < KV_BLOCK || keys_of(rows.end - 1).len() < KV_BLOCK {
             rows.clone().for_each(|row| visible[row] = keys_of(row));
         }
-        let bytes = cache.block(self.kv_head, block).expect("a visible block is held");
         let layout = cache.layout();
+        let bytes = match work.shape.selection.zip(self.sparse_at) {
+            Some((selection, position)) => {
+                let gathered = gathered.resized(layout.bytes());
+                selection.gather((self.run.first_row, position), (cache, self.kv_head), block, gathered);
+                gathered
+            }
+            None => cache.block(self.kv_head, block).expect("a visible block is held"),
+        };
         let job = BlockJob {
             layout,
             block: bytes,
@@ -176,12 +193,16 @@ impl Tile {
             first_row: rows.start,
             visible: &visible[rows.clone()],
         };
+        let out = partials(out, self.rows.len(), self.width(), rows);
         // SAFETY: `Floats` holds only loops that this host can run.
-        unsafe { (floats.entries().attend_block)(&job, scores, partials(out, self.rows.len(), self.width(), rows)) }
+        unsafe { (work.floats.entries().attend_block)(&job, scores, out) }
     }
 
-    /// This head's `block`; past the tile's last, those of the heads that follow.
+    /// This head's `block`; past the tile's last, those of the heads that follow. `None` if the tile reads a selection.
     fn block_or_later(&self, block: usize) -> Option<&[u8]> {
+        if self.sparse_at.is_some() {
+            return None;
+        }
         let (later, within) =
             ((block - self.blocks.start) / self.blocks.len(), (block - self.blocks.start) % self.blocks.len());
         self.cache().block((self.kv_head + later) % self.cache().heads(), self.blocks.start + within)
@@ -239,7 +260,16 @@ impl Cpu {
                 for block in run.first_position / KV_BLOCK..end.div_ceil(KV_BLOCK) {
                     let token = |position: usize| position.clamp(run.first_position, end) - run.first_position;
                     let rows = token(block * KV_BLOCK)..token((block + 1) * KV_BLOCK);
-                    tiles.push(Tile { cache, run, kv_head, group: 1, rows, blocks: block..block + 1, results: 0 });
+                    tiles.push(Tile {
+                        cache,
+                        run,
+                        kv_head,
+                        group: 1,
+                        rows,
+                        blocks: block..block + 1,
+                        results: 0,
+                        sparse_at: None,
+                    });
                 }
             }
         }
@@ -293,11 +323,11 @@ impl Cpu {
         let calls = &self.loop_calls[work.operation as usize];
         self.pool.run(tiles.len(), &|item, scratch| {
             let (tile, scratch) = (&tiles[item], &mut scratch.attention);
-            tile.gather_queries(work, &mut scratch.queries);
+            tile.gather_queries(work, &mut scratch.inputs.queries);
             let total = tile.start_total(work, &mut scratch.total);
             let result = scratch.block.resized(total.len());
             for block in tile.blocks.clone() {
-                let isa = tile.attend(work.floats, block, &scratch.queries, &mut scratch.scores, result);
+                let isa = tile.attend(work, block, &mut scratch.inputs, result);
                 tile.merge(work.floats, total, result, block);
                 if item == 0 && block == tile.blocks.start {
                     calls.add(isa);
@@ -325,10 +355,10 @@ impl Cpu {
         let calls = &self.loop_calls[work.operation as usize];
         self.pool.run(splits.len(), &|item, scratch| {
             let (tile, first, scratch) = (&tiles[splits[item].0], splits[item].1, &mut scratch.attention);
-            tile.gather_queries(work, &mut scratch.queries);
+            tile.gather_queries(work, &mut scratch.inputs.queries);
             for block in first..tile.blocks.end.min(first + SPLIT_BLOCKS) {
                 let result = result_of(tile, block);
-                let isa = tile.attend(work.floats, block, &scratch.queries, &mut scratch.scores, result);
+                let isa = tile.attend(work, block, &mut scratch.inputs, result);
                 if item == 0 && block == first {
                     calls.add(isa);
                 }
@@ -354,19 +384,37 @@ impl AttentionPlan {
             assert!(run.first_row == tokens && cache.layout().size == shape.size);
             assert!(shape.heads.is_multiple_of(cache.heads()));
             tokens += run.tokens;
-            let group = shape.heads / cache.heads();
-            let visible = |row: usize| run.visible(cache, row / group);
-            let tile_rows = if cache.layout().latent.is_some() { PANEL_ROWS } else { TILE_ROWS };
+            let first_sparse = shape.selection.map_or(usize::MAX, |selection| selection.sparsity.first_sparse());
+            let dense = run.tokens.min(first_sparse.saturating_sub(run.first_position));
             for kv_head in 0..cache.heads() {
-                for first in (0..run.tokens * group).step_by(tile_rows) {
-                    let rows = first..(first + tile_rows).min(run.tokens * group);
-                    let blocks = visible(first).start / KV_BLOCK..visible(rows.end - 1).end.div_ceil(KV_BLOCK);
-                    let cache = SharedPtr::new(std::ptr::from_ref(cache).cast_mut());
-                    self.tiles.push(Tile { cache, run, kv_head, group, rows, blocks, results: 0 });
+                self.add_tiles(shape, (cache, kv_head), Run { tokens: dense, ..run }, None);
+                let Some(selection) = shape.selection else { continue };
+                assert!(cache.mask() == Mask::Causal);
+                for (first_row, position) in (run.first_row..tokens).zip(run.first_position..).skip(dense) {
+                    let alone = Run { first_row, first_position: selection.seen_from(position) - 1, tokens: 1 };
+                    self.add_tiles(shape, (cache, kv_head), alone, Some(position));
                 }
             }
         }
         tokens
+    }
+
+    fn add_tiles(
+        &mut self,
+        shape: AttentionShape<'_>,
+        (cache, kv_head): (&KvCache, usize),
+        run: Run,
+        sparse_at: Option<usize>,
+    ) {
+        let group = shape.heads / cache.heads();
+        let visible = |row: usize| run.visible(cache, row / group);
+        let tile_rows = if cache.layout().latent.is_some() { PANEL_ROWS } else { TILE_ROWS };
+        for first in (0..run.tokens * group).step_by(tile_rows) {
+            let rows = first..(first + tile_rows).min(run.tokens * group);
+            let blocks = visible(first).start / KV_BLOCK..visible(rows.end - 1).end.div_ceil(KV_BLOCK);
+            let cache = SharedPtr::new(std::ptr::from_ref(cache).cast_mut());
+            self.tiles.push(Tile { cache, run, kv_head, group, rows, blocks, results: 0, sparse_at });
+        }
     }
 
     /// Bytes read and multiply-adds.

@@ -7,6 +7,7 @@ use crate::dispatch::Operation;
 use crate::drivers::attention::{AttentionPlan, AttentionScratch};
 use crate::drivers::floats::Floats;
 use crate::drivers::recurrence::RecurrentRun;
+use crate::drivers::selection::{IndexedRun, SelectionScratch};
 use crate::measure::profile::Profile;
 use crate::memory::activations::{Activations, SEGMENT_TOKENS};
 use crate::memory::buffer::{Buffer, SharedPtr};
@@ -29,6 +30,7 @@ pub struct Scratch {
     pub panels: Buffer<u8>,
     pub row: Buffer,
     pub attention: AttentionScratch,
+    pub selection: SelectionScratch,
 }
 
 impl Default for Scratch {
@@ -39,6 +41,7 @@ impl Default for Scratch {
             panels: Buffer::default(),
             row: Buffer::default(),
             attention: AttentionScratch::default(),
+            selection: SelectionScratch::default(),
         }
     }
 }
@@ -63,6 +66,7 @@ pub struct Cpu {
     pub(crate) floats: Floats,
     pub(crate) attention: AttentionPlan,
     pub(crate) recurrent_runs: Vec<RecurrentRun>,
+    pub(crate) indexed_runs: Vec<IndexedRun>,
     pub(crate) loop_calls: [Tally; Operation::ALL.len()],
     threads: Threads,
     profile: Option<Profile>,
@@ -83,6 +87,7 @@ impl Cpu {
             floats,
             attention: AttentionPlan::default(),
             recurrent_runs: Vec::new(),
+            indexed_runs: Vec::new(),
             loop_calls: Default::default(),
             threads,
             profile: None,
@@ -153,6 +158,14 @@ impl Cpu {
             // SAFETY: each row lies within `values` and is visited once.
             body(row, unsafe { shared.slice(row * width, width) });
         });
+    }
+
+    /// Copies with every thread, since one alone has only a part of the memory's bandwidth.
+    pub fn copy(&mut self, source: &[f32], target: &mut [f32]) {
+        const PART: usize = 2 * VALUES_IN_ITEM;
+        self.map_rows(target, PART, |part, target| target.copy_from_slice(&source[part * PART..][..PART]));
+        let rest = source.len() / PART * PART;
+        target[rest..].copy_from_slice(&source[rest..]);
     }
 
     /// Fills each token of `input` with what `body` writes into the row that it is given.

@@ -20,11 +20,16 @@ impl Floats {
     /// `value * (1 / √(mean square + ε)) * weight`.
     pub fn rms_norm(self, values: &mut [f32], weights: Option<&[f32]>, epsilon: f32) {
         assert!(weights.is_none_or(|weights| weights.len() == values.len()));
+        let factor = self.inverse_rms(values, epsilon);
         // SAFETY: `of` checked the instruction set, and the loops take only slices.
-        unsafe {
-            let mean = (self.0.sum_of_squares)(values) / values.len() as f32;
-            (self.0.scale)(values, 1.0 / (mean + epsilon).sqrt(), weights);
-        }
+        unsafe { (self.0.scale)(values, factor, weights) }
+    }
+
+    /// `1 / √(mean square + ε)`.
+    pub fn inverse_rms(self, values: &[f32], epsilon: f32) -> f32 {
+        // SAFETY: as in `rms_norm`.
+        let mean = unsafe { (self.0.sum_of_squares)(values) } / values.len() as f32;
+        1.0 / (mean + epsilon).sqrt()
     }
 
     pub fn scale(self, values: &mut [f32], factor: f32) {

@@ -3,10 +3,12 @@
 use crate::drivers::cpu::{Cpu, Scratch};
 use crate::memory::activations::{Activations, Forms, Segment};
 use crate::memory::buffer::{Buffer, SharedPtr};
-use crate::weights::deal::Panels;
+use crate::weights::deal::{Panels, Split};
 use crate::weights::matrix::Matrix;
 use widelane_kernels::layout::PANEL_ROWS;
 use widelane_kernels::{Activation, prefetch};
+
+pub const BAND_ROWS: usize = 1024;
 
 /// What becomes of the output buffer.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +61,30 @@ impl Cpu {
                         Write::Replace => out.copy_from_slice(&sums[..rows]),
                         Write::Add => out.iter_mut().zip(sums).for_each(|(out, sum)| *out += sum),
                     }
+                }
+            }
+        });
+    }
+
+    /// Multiplies one token by some bands of [`BAND_ROWS`] rows, given in rising order. The rest of `out` is left alone.
+    pub fn project_bands(&mut self, input: &Activations, matrix: &Matrix, bands: &[usize], out: &mut [f32]) {
+        const PANELS: usize = BAND_ROWS / PANEL_ROWS;
+        assert!(input.tokens() == 1 && out.len() == matrix.rows() && bands.is_sorted_by(|a, b| a < b));
+        // Panels that are read side by side must be on one node.
+        let share = if self.pool.nodes() == 1 { PANELS } else { 0 };
+        let deal = matrix.deal_within(input, share, Split { panels: PANELS, nodes: 1 });
+        let (segment, out) = (input.segments()[0], SharedPtr::new(out.as_mut_ptr()));
+        self.pool.run(bands.len() * deal.items(), &|item, scratch| {
+            let within = deal.panels(0, item % deal.items()).expect("one node has every item");
+            let dealt = Panels { first: bands[item / deal.items()] * PANELS + within.first, ..within };
+            let is_whole = dealt.iter().all(|panel| panel < matrix.panels());
+            let singly = dealt.iter().filter(|&panel| !is_whole && panel < matrix.panels()).map(Panels::only);
+            for panels in is_whole.then_some(dealt).into_iter().chain(singly) {
+                matrix.multiply(input, segment, panels, scratch, 0);
+                for (panel, sums) in panels.iter().zip(&*scratch.tiles[0]) {
+                    let rows = PANEL_ROWS.min(matrix.rows() - panel * PANEL_ROWS);
+                    // SAFETY: within `out` by the assertion, and no band or panel is dealt twice.
+                    unsafe { out.slice(panel * PANEL_ROWS, rows) }.copy_from_slice(&sums[..rows]);
                 }
             }
         });

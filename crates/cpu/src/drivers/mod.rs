@@ -5,3 +5,4 @@ pub mod cpu;
 pub mod floats;
 pub mod matmul;
 pub mod recurrence;
+pub mod selection;

@@ -4,3 +4,4 @@ pub mod activations;
 pub mod buffer;
 pub mod kv;
 pub mod mask;
+pub mod pooled;

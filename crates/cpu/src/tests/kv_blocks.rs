@@ -49,8 +49,10 @@ impl Head {
         let values = positions.start * SIZE..positions.end * SIZE;
         let stored = inputs.stored.each_ref().map(|part| &part[values.clone()]);
         self.cpu.store_kv([(run, &mut self.cache)].into_iter(), stored, |_, _, _, _| ()).unwrap();
-        let (shape, mut out) =
-            (AttentionShape { heads: 1, size: SIZE, sinks: None, query_stride: SIZE }, Buffer::default());
+        let (shape, mut out) = (
+            AttentionShape { heads: 1, size: SIZE, sinks: None, query_stride: SIZE, selection: None },
+            Buffer::default(),
+        );
         self.cpu.attend(shape, [(run, &self.cache)].into_iter(), &inputs.queries[values], &mut out);
         out.chunks(SIZE).map(<[f32]>::to_vec).collect()
     }

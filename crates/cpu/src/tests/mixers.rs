@@ -51,6 +51,7 @@ fn attention_matches_softmax_in_f64() {
                 let new = [rows(&keys, tokens, run), rows(&values, tokens, run)];
                 cpu.store_kv([(run, &mut cache)].into_iter(), new, |_, _, _, _| ()).unwrap();
                 let shape = AttentionShape {
+                    selection: None,
                     heads: HEADS,
                     size,
                     sinks: sinks.as_ref().map(|all| &all[..]),

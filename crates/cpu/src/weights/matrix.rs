@@ -130,10 +130,14 @@ impl Matrix {
 
     /// How the panels are dealt for `input`, in a loop where each thread has `share` panels.
     pub(crate) fn deal(&self, input: &Activations, share: usize, nodes: usize) -> Deal {
+        self.deal_within(input, share, Split { panels: self.panels(), nodes })
+    }
+
+    pub(crate) fn deal_within(&self, input: &Activations, share: usize, split: Split) -> Deal {
         let streams = |segment: &Segment| {
             segment.tokens <= STREAMED_TOKENS && self.several_streams[Phase::of_batch(segment.tokens) as usize]
         };
-        Deal::new(Split { panels: self.panels(), nodes }, if input.segments().iter().all(streams) { share } else { 0 })
+        Deal::new(split, if input.segments().iter().all(streams) { share } else { 0 })
     }
 
     pub(crate) fn panel_bytes(&self) -> usize {

@@ -15,6 +15,7 @@ pub mod convolution;
 pub mod dot;
 pub mod elementwise;
 pub mod float_matmul;
+pub mod indexer;
 pub mod integer_matmul;
 pub mod lanes;
 pub mod math;

@@ -100,6 +100,7 @@ macro_rules! float_loops {
         use $crate::loops::attention::{self, BlockJob, Partials, Scores};
         use $crate::loops::convolution::{self, ConvolutionJob};
         use $crate::loops::elementwise::{self, Activation, GroupPart, Pairing};
+        use $crate::loops::indexer;
         use $crate::loops::recurrence::{self, RuleJob};
         float_loops!(@all $features $lanes:
             elementwise::quantize(values: &[f32], part: &mut GroupPart<'_>) -> (),
@@ -113,6 +114,7 @@ macro_rules! float_loops {
             elementwise::finish_logits(logits: &mut [f32], cap: Option<f32>) -> (bool, Isa),
             attention::attend_block(job: &BlockJob<'_>, scores: &mut Scores, out: Partials<'_>) -> Isa,
             attention::merge_block(total: Partials<'_>, block: Partials<'_>, width: usize) -> (),
+            indexer::score_panel(panel: &[f32], queries: &[f32], products: &mut [$crate::PanelRow]) -> Isa,
             convolution::convolve(job: &ConvolutionJob<'_>, history: &mut [f32]) -> Isa,
             recurrence::delta_rule(job: &RuleJob, state: &mut [f32]) -> Isa,
             recurrence::state_scan(job: &RuleJob, skip: f32, state: &mut [f32]) -> Isa

@@ -144,6 +144,7 @@ pub struct Loops {
     pub finish_logits: unsafe fn(&mut [f32], Option<f32>) -> (bool, Isa),
     pub attend_block: unsafe fn(&attention::BlockJob<'_>, &mut attention::Scores, attention::Partials<'_>) -> Isa,
     pub merge_block: unsafe fn(attention::Partials<'_>, attention::Partials<'_>, usize),
+    pub score_panel: unsafe fn(&[f32], &[f32], &mut [crate::PanelRow]) -> Isa,
     pub convolve: unsafe fn(&convolution::ConvolutionJob<'_>, &mut [f32]) -> Isa,
     pub delta_rule: unsafe fn(&recurrence::RuleJob, &mut [f32]) -> Isa,
     pub state_scan: unsafe fn(&recurrence::RuleJob, f32, &mut [f32]) -> Isa,
