@@ -1,9 +1,9 @@
-"""Write tests/fixtures/drafts: tiny random draft blocks for the oracle's models, and the logits that transformers gives.
+"""Write tests/fixtures/drafts: tiny random draft blocks for the oracle's models, and transformers' logits.
 
     python tools/draft_oracle.py LLAMA_CPP_SOURCE
 
-llama.cpp's converter writes the files. NAME.npy has, for each of the LENGTHS, the logits of three guesses in a row after
-so many of the model's ids, where each guess is taken to have been the id that really follows.
+llama.cpp's converter writes the files. NAME.npy has, for each of the LENGTHS, the logits of three guesses in a row
+after so many of the model's ids, where each guess is taken to have been the id that really follows.
 """
 
 import copy
@@ -85,7 +85,7 @@ def gemma_assistant(name: str) -> list[torch.Tensor]:
     config = AutoConfig.for_model("gemma4_assistant", text_config=fields, backbone_hidden_size=BASE["hidden_size"])
     assistant = Gemma4AssistantForCausalLM(config).eval()
     randomise(assistant)
-    # Gemma 4 does not scale its scores. With gains near 1, rounding the cache to f16 moves transformers' own logits by 0.016.
+    # Gemma 4 does not scale its scores. With gains near 1, an f16 cache moves transformers' own logits by 0.016.
     for layer in assistant.model.layers:
         layer.self_attn.q_norm.weight.mul_(0.25)
     for key, scale in assistant.named_buffers():

@@ -1,8 +1,9 @@
 """Usage: synth_drafting.py SHARE OUT.gguf
 
-Writes Qwen3.5-2B's shapes with a draft block of which that SHARE of the guesses is right. The weights are random, but for
-this construction. Embeddings are so large that the layers hardly change them, and the head maps each token to the next of
-a chain, which starts at "a" and never repeats. The block passes on its own embeddings, of which the rest are wrong.
+Writes Qwen3.5-2B's shapes with a draft block of which that SHARE of the guesses is right. The weights are random, but
+for this construction. Embeddings are so large that the layers hardly change them, and the head maps each token to the
+next of a chain, which starts at "a" and never repeats. The block passes on its own embeddings, and the rest of those
+are wrong.
 
 The chain's ids are spread as those of English text are in Qwen3.5's vocabulary, since rare ones are not guessed.
 """

@@ -70,14 +70,21 @@ def streams(args: argparse.Namespace) -> None:
 
 
 def speculation(args: argparse.Namespace) -> None:
-    """Decode time of `run`, with and without, in turns."""
-    for task, prompt in TASKS.items():
+    compare_speculation(args, {task: ["-p", prompt, "-n", "100"] for task, prompt in TASKS.items()})
 
-        def run(mode: str, prompt: str = prompt) -> Json:
-            flags = ["--temp", "0", "-n", "100", "--json", "--speculate", mode]
-            return dict(
-                json.loads(subprocess.check_output([args.binary, "run", "-m", args.model, "-p", prompt, *flags]))
-            )
+
+def drafting(args: argparse.Namespace) -> None:
+    """For a file from synth_drafting.py."""
+    compare_speculation(args, {"chain": ["--raw", "-p", "a", "-n", "256"]})
+
+
+def compare_speculation(args: argparse.Namespace, tasks: dict[str, list[str]]) -> None:
+    """Decode time of `run`, with and without, in turns."""
+    for task, words in tasks.items():
+
+        def run(mode: str, words: list[str] = words) -> Json:
+            flags = ["--temp", "0", "--json", "--speculate", mode]
+            return dict(json.loads(subprocess.check_output([args.binary, "run", "-m", args.model, *words, *flags])))
 
         rounds = [(run("off"), run("auto")) for _ in range(args.rounds)]
         assert all(off["ids"] == auto["ids"] for off, auto in rounds)
@@ -88,7 +95,7 @@ def speculation(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in [cache, streams, speculation]}
+    parts = {part.__name__: part for part in [cache, streams, speculation, drafting]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary")
     parser.add_argument("model", help="a GGUF file")
