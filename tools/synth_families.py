@@ -121,7 +121,7 @@ def nemotron() -> Model:
 
 
 def flash_next() -> Model:
-    """Four of its 48 layers, and a table of n-grams of 2.2 GB in place of 29."""
+    """Four of its 48 layers, with 2.2 GB of n-grams. Attention is not last, where a prompt would skip it."""
     width, streams, rows = 2560, 4 * 2560, 1_250_003
 
     def gate(name: str, *injections: int) -> list[Tensor]:
@@ -148,12 +148,13 @@ def flash_next() -> Model:
         rest += ffn(width, 640, Q4_K, suffix, *stack)[:2] + ffn(width, 640, Q5_0, suffix, *stack)[2:]
 
     keys = heads(24, 2, 256) | {"expert_count": 512, "expert_used_count": 10, "embedding_length_per_layer_input": 160}
+    keys |= {"full_attention_interval": 3}
     groups: dict[str, dict[str, object]] = {
         "expert_": {"feed_forward_length": 640, "shared_feed_forward_length": 640},
         "rope.": {"freq_base": 1e7, "dimension_count": 64, "dimension_sections": [11, 11, 10, 0]},
         "ssm.": {"conv_kernel": 4, "state_size": 128, "group_count": 16, "time_step_rank": 48, "inner_size": 6144},
         "hyper_connection.": {"count": 4, "low_rank": 320},
-        "attention.": {"compress_ratios": [0, 0, 0, 4]},
+        "attention.": {"compress_ratios": [0, 0, 4, 0]},
         "attention.indexer.": {"head_count": 4, "key_length": 128, "top_k": 2048},
         "ple.": {"layers": [1], "ngram_size": 3, "heads_per_ngram": 8, "conv_kernel": 4, "eos_token_id": 258},
         "ple.head_": {"offsets": tuple(range(0, 16 * rows, rows)), "vocab_sizes": tuple(range(rows - 15, rows + 1))},
@@ -162,7 +163,7 @@ def flash_next() -> Model:
     keys |= {start + key: value for start, group in groups.items() for key, value in group.items()}
     ends: list[Tensor] = [("token_embd", (width, 20480), scaled(Q4_K, 1400)), ("output", (width, 20480), Q6_K)]
     ends += [*gate("output_hc"), ("per_layer_token_embd", (160, 16 * rows), Q5_0)]
-    return model("qwen4exp", keys, ends, [delta + rest, delta + ngrams + rest, delta + rest, sparse + rest])
+    return model("qwen4exp", keys, ends, [delta + rest, delta + ngrams + rest, sparse + rest, delta + rest])
 
 
 FAMILIES: dict[str, Callable[[], Model]] = {

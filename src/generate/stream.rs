@@ -124,7 +124,7 @@ impl Stream {
         self.was_set_aside |= self.stage != Stage::Starting;
         (self.stage, self.on_disk, self.follows) = (Stage::Waiting, OnDisk::NotAsked, false);
         self.before_draft = None;
-        self.hunches.as_mut().map(Hunches::release);
+        self.hunches.iter_mut().for_each(Hunches::release);
         self.checkpoints.clear();
         let sequence = std::mem::replace(&mut self.sequence, model.sequence());
         self.plan(0);

@@ -105,7 +105,9 @@ impl Model {
         cpu.begin_pass(1);
         cpu.enter("take_back");
         for (sublayer, state) in self.network.sublayers().zip(&mut sequence.states) {
-            state.as_deref_mut().map(|state| sublayer.body.take_back(cpu, memory, state, len));
+            if let Some(state) = state {
+                sublayer.body.take_back(cpu, memory, &mut **state, len);
+            }
         }
         cpu.end_pass();
         sequence.forget_tokens(len);

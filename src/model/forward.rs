@@ -102,7 +102,9 @@ impl Forward<'_> {
         for (step, part) in pass.batch.steps.iter_mut().zip(&*pass.batch.parts) {
             let Some(ahead) = &mut step.sequence.lookahead else { continue };
             for (row, position) in (part.run.first_row..).zip(part.run.first_position..).take(part.run.tokens) {
-                ahead.room_for(position).map(|room| copy_row(floats, &pass.memory.residual, row, norm, room));
+                if let Some(room) = ahead.room_for(position) {
+                    copy_row(floats, &pass.memory.residual, row, norm, room);
+                }
             }
         }
     }

@@ -38,7 +38,7 @@ impl Sequence {
         let (tokens, states) = (self.tokens.clone(), fork_all(&self.states));
         let device = self.device.as_ref().map(DeviceState::fork).transpose()?;
         let mut lookahead = self.lookahead.as_ref().map(|ahead| ahead.fork().map(Box::new)).transpose()?;
-        lookahead.as_mut().map(|ahead| ahead.truncate(tokens.len()));
+        lookahead.iter_mut().for_each(|ahead| ahead.truncate(tokens.len()));
         Ok(Self { tokens, states, device, pages: Arc::clone(&self.pages), torn: self.torn, lookahead })
     }
 
@@ -68,7 +68,7 @@ impl Sequence {
 
     pub(super) fn forget_tokens(&mut self, len: usize) {
         self.tokens.truncate(len);
-        self.lookahead.as_mut().map(|ahead| ahead.truncate(len));
+        self.lookahead.iter_mut().for_each(|ahead| ahead.truncate(len));
     }
 
     /// Becomes `earlier`, which is to read the first `len` tokens again. Draft blocks keep what they have of those.

@@ -10,6 +10,10 @@ use crate::model_flags::ModelFlags;
 use crate::output::{Failure, Outcome, print};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  widelane logits -m model.gguf --ids ids.json -o logits.npy
+  widelane logits -m model.gguf --ids ids.json --isa scalar --batch 1")]
 pub struct Args {
     /// A JSON array of token ids
     #[arg(long, value_name = "FILE.json")]

@@ -15,6 +15,10 @@ use crate::output::{Failure, Outcome};
 use crate::prompt::TemplateFlag;
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  widelane serve -m HuggingFaceTB/SmolLM3-3B
+  widelane serve --models --host 0.0.0.0 --api-key SECRET")]
 pub struct Args {
     /// The address to listen on; 0.0.0.0 is every one
     #[arg(long, default_value = "127.0.0.1")]
