@@ -24,7 +24,7 @@ extern "C" {
 /* The host keeps a matrix as panels of 32 rows, an expert's after another's, in a layout that crates/kernels gives.
  * The layout may change with a release, and this number then does. A plugin need not read panels: wl_matrix.data is
  * always the file's bytes. */
-#define WL_PANEL_LAYOUT 1
+#define WL_PANEL_LAYOUT 2
 
 typedef struct wl_options_2 {
     wl_options common;

@@ -33,11 +33,11 @@ from unittest import mock
 
 import numpy as np
 import synth_gguf as synth
-from synth_kinds import EVERY_KIND as KINDS
-from synth_kinds import F32, Kind
+from synth_kinds import EVERY_KIND, F32, SMALL_KINDS, Kind
 
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = ["small", "sequences", "stored", "sanitize", "faults", "full", "speed", "caps", "mixture"]
+KINDS = [*dict.fromkeys([*EVERY_KIND, *SMALL_KINDS.values()])]
 FULL_SIZE = ["smollm2-1.7b", "qwen35-2b", "llama3-8b"]
 ORACLES = [
     *["llama", "qwen2", "qwen3", "qwen35", "smollm3", "granite", "gemma4"],
@@ -51,6 +51,7 @@ SMALL = {
     "mixed-experts": (synth.Shape("qwen3moe", 4, 256, 256, 4, 2, 64, 301, False, experts=24), KINDS),
     "mixed-hybrid": (synth.Shape("qwen35", 4, 256, 512, 2, 1, 256, 301, True, delta=(2, 6, 128)), KINDS),
     "mixed-qwen3": (synth.Shape("qwen3", 3, 512, 256, 12, 1, 128, 301, True), KINDS),
+    "ragged-low-bits": (synth.Shape("llama", 3, 384, 640, 6, 6, 64, 301, False), [k for k in KINDS if 32 < k.values < 256]),
     "ragged": (synth.Shape("llama", 3, 288, 352, 6, 6, 80, 301, False), [k for k in KINDS if k.values <= 32]),
 }
 Argument = str | int | Path

@@ -189,9 +189,6 @@ impl DispatchReport {
             add_note(&mut row.reason, &format!("slow: {which}read from the file at each use, for lack of memory"));
             self.fault("some weights are repacked from the file at each use, for lack of memory".to_owned());
         }
-        if matrix.is_widened() {
-            add_note(&mut row.reason, "widened to 4 bits in memory, as the device reads it");
-        }
         add_note(&mut row.reason, why_here);
         self.tensors.push(KernelRow {
             name: tensor.name().to_owned(),

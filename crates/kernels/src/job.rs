@@ -56,8 +56,6 @@ pub struct PanelJob {
     /// One, or [`STREAMS`](crate::STREAMS) that start `panel_stride` bytes apart and are read side by side.
     pub panels: usize,
     pub panel_stride: usize,
-    /// Whether the panels are [widened](crate::formats::is_widened_for_devices), as they are beside a device.
-    pub widened: bool,
     /// Values in a row; a multiple of [`BLOCK`](crate::layout::BLOCK), and whole blocks of the type.
     pub depth: usize,
     pub tokens: usize,

@@ -6,7 +6,7 @@ use crate::abi::{self, Device, Head, Matrix, Norm, State, Status, Text, Usage};
 
 pub const ABI_VERSION_2: u32 = 2;
 pub const NO_DRIVER: Status = 5;
-pub const PANEL_LAYOUT: u32 = 1;
+pub const PANEL_LAYOUT: u32 = 2;
 pub const OWN_CACHE: u32 = u32::MAX;
 pub const NOT_ON_HOST: u32 = u32::MAX;
 

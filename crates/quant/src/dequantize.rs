@@ -6,7 +6,7 @@
 use half::slice::HalfFloatSliceExt;
 
 pub use super::low_bits::{iq1_m, iq1_s, iq2_s, iq2_xs, iq2_xxs, q1_0, q2_0, tq1_0, tq2_0};
-use super::{dequantizer, f16_at, iq3_integers, u32_at};
+use super::{dequantizer, f16_at, u32_at};
 use crate::TensorType;
 
 /// The value of each 4-bit code of IQ4_NL and IQ4_XS.
@@ -201,17 +201,4 @@ pub fn nvfp4(block: &[u8; 36], out: &mut [f32; 64]) {
         let scale = if block[part] == 0x7f { 0.0 } else { steps as f32 / 1024.0 };
         fill(out, |at| scale * f32::from(MXFP4_VALUES[usize::from(field::<4, 8>(&block[4 + 8 * part..], at))]));
     }
-}
-
-pub fn iq3_s(block: &[u8; 110], out: &mut [f32; 256]) {
-    iq3(TensorType::IQ3_S, block, out);
-}
-
-pub fn iq3_xxs(block: &[u8; 98], out: &mut [f32; 256]) {
-    iq3(TensorType::IQ3_XXS, block, out);
-}
-
-fn iq3(ty: TensorType, block: &[u8], out: &mut [f32; 256]) {
-    let block = iq3_integers(ty, block);
-    fill(out, |i| block.d * f32::from(block.scales[i / 32]) * f32::from(block.values[i]));
 }

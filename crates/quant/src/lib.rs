@@ -11,7 +11,6 @@ mod quantize;
 mod tensor_type;
 
 pub use dequantize::{Dequantizer, IQ4_VALUES, MXFP4_VALUES, can_dequantize, dequantize};
-pub use iq3::iq3_integers;
 pub use quantize::{largest_weight, quantize};
 pub use tensor_type::{TensorType, dequantizer};
 

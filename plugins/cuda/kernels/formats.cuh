@@ -6,7 +6,7 @@
 // with zeros to a multiple of 256.
 //
 // Line 0 has the scales: the file's 16 bytes for Q4_K, Q5_K and Q2_K; 16 signed bytes for Q6_K and Q3_K; 8 signed bytes
-// and the f16 factor for IQ4_XS and IQ3; 8 bf16s for MXFP4; else 8 f16s. Then come the codes' low bits, and then their
+// and the f16 factor for IQ4_XS; 8 bf16s for MXFP4; else 8 f16s. Then come the codes' low bits, and then their
 // top bits, each as one of these planes:
 //
 //   bytes     16 lines, of half a block each
@@ -17,10 +17,13 @@
 // Q4_1 and Q5_1 end with a line of 8 f16 mins. Types that scale halves end with a tail: the 16 rows' f16 factors. Float
 // types have only their values. Codes with an offset are kept in two's complement. They are unpacked to the top of a
 // byte, which needs no sign extension, and the scale undoes the shift.
+//
+// The types that are AS_PACKED have other lines, which low_bits.cuh gives.
 
 enum {
     F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13,
-    Q6_K = 14, IQ3_XXS = 18, IQ4_NL = 20, IQ3_S = 21, IQ4_XS = 23, BF16 = 30, MXFP4 = 39
+    Q6_K = 14, IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22, IQ4_XS = 23,
+    IQ1_M = 29, BF16 = 30, TQ1_0 = 34, TQ2_0 = 35, MXFP4 = 39, NVFP4 = 40, Q1_0 = 41, Q2_0 = 42
 };
 
 constexpr int TILE_ROWS = 16;
@@ -28,22 +31,30 @@ constexpr int LINE_BYTES = 16 * TILE_ROWS;
 
 template <int T> struct Format {
     static constexpr bool FLOATS = T == F32 || T == F16 || T == BF16;
-    // The host has widened IQ3 to IQ4_XS's form, with other tables.
-    static constexpr bool LIKE_IQ4_XS = T == IQ4_XS || T == IQ3_S || T == IQ3_XXS;
-    static constexpr bool INDICES = LIKE_IQ4_XS || T == IQ4_NL || T == MXFP4;
+    static constexpr bool BOOK = T == IQ1_S || T == IQ1_M || T == IQ2_XXS || T == IQ2_XS || T == IQ2_S || T == IQ3_XXS || T == IQ3_S;
+    // How many words of a panel's group a row keeps as they are, without its f16s.
+    static constexpr int WORDS = T == NVFP4 ? 36 : T == IQ3_S ? 27 : T == IQ3_XXS ? 24 : T == IQ2_S ? 20 : T == IQ2_XS ? 18
+                               : T == IQ2_XXS || T == TQ2_0 || T == Q2_0 ? 16 : T == IQ1_M ? 14 : T == TQ1_0 ? 13
+                               : T == IQ1_S ? 12 : T == Q1_0 ? 8 : 0;
+    static constexpr bool AS_PACKED = WORDS > 0;
+    static constexpr bool INDICES = T == IQ4_XS || T == IQ4_NL || T == MXFP4;
     static constexpr bool SIX_BIT_SCALES = T == Q4_K || T == Q5_K, FLOAT_MINS = T == Q4_1 || T == Q5_1;
     static constexpr bool MINS = SIX_BIT_SCALES || FLOAT_MINS || T == Q2_K;
+    static constexpr bool K_HALVES = T == Q6_K || T == Q3_K || T == Q2_K;
     // How many parts of a block have a scale each.
-    static constexpr int HALVES = T == Q6_K || T == Q3_K || T == Q2_K ? 2 : 1;
-    static constexpr bool TWO_LEVELS = SIX_BIT_SCALES || HALVES == 2 || LIKE_IQ4_XS;
+    static constexpr int HALVES = K_HALVES || T == IQ1_M || T == IQ2_XS || T == IQ2_S || T == NVFP4 ? 2 : 1;
+    static constexpr bool TWO_LEVELS = SIX_BIT_SCALES || K_HALVES || T == IQ4_XS || BOOK;
+    // The length of the file's blocks; for floats, of the steps in which a row may end.
+    static constexpr int STORED_VALUES = TWO_LEVELS || T == TQ1_0 || T == TQ2_0 ? GROUP : T == Q1_0 ? 128 : AS_PACKED ? 64 : 32;
     static constexpr int LOW_BITS = T == Q8_0 ? 8 : T == Q3_K || T == Q2_K ? 2 : 4;
     static constexpr int TOP_BITS = T == Q6_K ? 2 : T == Q5_0 || T == Q5_1 || T == Q5_K || T == Q3_K ? 1 : 0;
     static constexpr bool CENTRED = T == Q4_0 || T == Q5_0 || T == Q6_K || T == Q3_K;
     // How far a code is moved up within its byte.
     static constexpr int SHIFT = CENTRED ? 8 - LOW_BITS - TOP_BITS : 0;
     static constexpr int TOP_LINE = 1 + 2 * LOW_BITS;
-    static constexpr int LINES = T == F32 ? 64 : FLOATS ? 32 : TOP_LINE + 2 * TOP_BITS + FLOAT_MINS;
-    static constexpr int TAIL_BYTES = T == Q2_K ? 4 : HALVES == 2 ? 2 : 0;
+    static constexpr int LINES = T == F32 ? 64 : FLOATS ? 32 : T == Q2_0 ? 5 : AS_PACKED ? (WORDS + 3) / 4
+                               : TOP_LINE + 2 * TOP_BITS + FLOAT_MINS;
+    static constexpr int TAIL_BYTES = T == Q2_K || T == Q1_0 ? 4 : K_HALVES || (WORDS == 4 * LINES && T != NVFP4) ? 2 : 0;
     static constexpr int TILE_BYTES = LINES * LINE_BYTES + TAIL_BYTES * TILE_ROWS;
     static constexpr int LINE_VALUES = T == F32 ? 4 : 8;
 };
@@ -63,16 +74,18 @@ INLINE u32 moved(u32 word, int from, int bits, int to) {
 
 // Replaces each byte, which is below 16, by its entry among the table's signed bytes. MXFP4's are doubled.
 template <int T> INLINE u32 look_up(u32 indices) {
-    constexpr uint4 TABLE = T == MXFP4     ? uint4{0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc}
-                            : T == IQ3_S   ? uint4{0xf7f5f3f1, 0xfffdfbf9, 0x07050301, 0x0f0d0b09}
-                            : T == IQ3_XXS ? uint4{0xdcd4ccc2, 0xfcf4ece4, 0x1c140c04, 0x3e342c24}
-                                           : uint4{0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535};
+    constexpr uint4 TABLE = T == MXFP4 ? uint4{0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc}
+                                       : uint4{0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535};
     const u32 nibbles = __byte_perm(indices | indices >> 4, 0, 0x4420), within = nibbles & 0x7777;
     const u32 lower = __byte_perm(TABLE.x, TABLE.y, within), upper = __byte_perm(TABLE.z, TABLE.w, within);
     return __byte_perm(lower, upper, 0x3210 | (nibbles & 0x8888) >> 1);
 }
 
 // The functions below read one row of a tile through `Row`, which has word(line, index) and tail().
+
+template <int T, class Row> INLINE int packed_codes(const Row &row, int block, int half, int quad);
+template <int T, class Row> INLINE float packed_scale(const Row &row, int block, int half);
+template <int T, class Row> INLINE float packed_factor(const Row &row, int block);
 
 // From the plane of `BITS` that starts at `line`, the fields of four values, at bit `to` of each byte.
 template <int BITS, class Row> INLINE u32 from_plane(const Row &row, int line, int block, int half, int quad, int to) {
@@ -86,7 +99,9 @@ template <int BITS, class Row> INLINE u32 from_plane(const Row &row, int line, i
 // Values 4 * quad to 4 * quad + 3 of one half of a block, as signed bytes.
 template <int T, class Row> INLINE int codes_of(const Row &row, int block, int half, int quad) {
     using F = Format<T>;
-    if constexpr (F::LOW_BITS == 8) {
+    if constexpr (F::AS_PACKED) {
+        return packed_codes<T>(row, block, half, quad);
+    } else if constexpr (F::LOW_BITS == 8) {
         return row.word(1 + 2 * block + half, quad);
     } else {
         u32 codes = from_plane<F::LOW_BITS>(row, 1, block, half, quad, F::SHIFT);
@@ -117,10 +132,11 @@ template <class Row> INLINE float four_bits(const Row &row, int block, int half,
 template <int T, class Row> INLINE float scale_of(const Row &row, int block, int half) {
     using F = Format<T>;
     constexpr float UNSHIFT = 1.0f / (1 << F::SHIFT);
+    if constexpr (F::AS_PACKED) return packed_scale<T>(row, block, half);
     if (F::SIX_BIT_SCALES) return six_bits(row, block, 0);
     if (T == Q2_K) return four_bits(row, block, half, 0);
-    if (F::HALVES == 2) return quarter_of(row.word(0, block / 2), block % 2 * 2 + half) * (4 * UNSHIFT);
-    if (F::LIKE_IQ4_XS) return quarter_of(row.word(0, block / 4), block % 4) * 4.0f;
+    if (F::K_HALVES) return quarter_of(row.word(0, block / 2), block % 2 * 2 + half) * (4 * UNSHIFT);
+    if (T == IQ4_XS) return quarter_of(row.word(0, block / 4), block % 4) * 4.0f;
     const u32 bits = row.word(0, block / 2) >> block % 2 * 16;
     return T == MXFP4 ? __uint_as_float(bits << 16) * 0.5f : from_f16(bits) * UNSHIFT;
 }
@@ -135,8 +151,9 @@ template <int T, class Row> INLINE float min_of(const Row &row, int block, int h
 template <int T, class Row> INLINE float2 factors_of(const Row &row) {
     using F = Format<T>;
     if (!F::TWO_LEVELS) return {1.0f, 1.0f};
-    const u32 both = F::HALVES == 2 ? row.tail() : row.word(0, F::LIKE_IQ4_XS ? 2 : 0);
-    return {from_f16(both) * (T == IQ3_XXS ? 0.25f : 1.0f), F::MINS ? -from_f16(both >> 16) : 0.0f};
+    if constexpr (F::BOOK) return {packed_factor<T>(row, 0) * (T == IQ3_S ? 1.0f : T == IQ3_XXS ? 0.25f : 0.125f), 0.0f};
+    const u32 both = F::K_HALVES ? row.tail() : row.word(0, T == IQ4_XS ? 2 : 0);
+    return {from_f16(both), F::MINS ? -from_f16(both >> 16) : 0.0f};
 }
 
 template <int T> INLINE float float_of(uint4 line, int index) {

@@ -29,17 +29,18 @@ struct PanelRow {
     }
 };
 
-// What a panel has for 32 values of a row or, with two levels, for 256.
+// What a panel has for STORED_VALUES of a row.
 template <int T>
-constexpr int STORED_BYTES = T == F32 ? 128 : Format<T>::FLOATS ? 64 : Format<T>::LIKE_IQ4_XS ? 136 : T == Q8_0 ? 34
+constexpr int STORED_BYTES = T == F32 ? 128 : Format<T>::FLOATS ? 64 : T == IQ4_XS ? 136 : T == Q8_0 ? 34
                            : T == Q6_K ? 210 : T == Q5_K ? 176 : T == Q4_K ? 144 : T == Q3_K ? 110 : T == Q2_K ? 84
-                           : T == Q5_1 ? 24 : T == Q5_0 ? 22 : T == Q4_1 ? 20 : T == MXFP4 ? 17 : 18;
+                           : T == Q5_1 ? 24 : T == Q5_0 ? 22 : T == Q4_1 ? 20 : T == MXFP4 ? 17 : T == NVFP4 ? 36
+                           : T == IQ1_M ? 56 : Format<T>::STORED_VALUES == GROUP ? 4 * Format<T>::WORDS + 2 : 18;
 
 // Values 4 * quad to 4 * quad + 3 of a block, as the tile's planes hold them.
 template <int T> INLINE u32 stored_codes(const PanelRow &row, int block, int quad) {
     const int own = block * STORED_BYTES<T>;
-    if (Format<T>::LIKE_IQ4_XS) return row.nibbles(8 + 16 * block, quad);
     switch (T) {
+    case IQ4_XS: return row.nibbles(8 + 16 * block, quad);
     case Q8_0: return row.word(own + 2 + 4 * quad);
     case Q4_0: return row.nibbles(own + 2, quad) ^ 8 * EACH_BYTE;
     case Q4_1: return row.nibbles(own + 4, quad);
@@ -71,7 +72,7 @@ template <int T> INLINE u32 stored_scales(const PanelRow &row, int blocks, int i
     if (F::SIX_BIT_SCALES && index == 0) return row.half(0) | row.half(2) << 16;
     if (F::SIX_BIT_SCALES || T == Q2_K) return row.word(4 * index);
     if (T == Q6_K) return row.word(192 + 4 * index);
-    if (F::LIKE_IQ4_XS && index >= 2) return row.half(0);
+    if (T == IQ4_XS && index >= 2) return row.half(0);
     u32 four = 0;
     UNROLL for (int byte = 0; byte < 4; byte++) {
         const int i = 4 * index + byte;
@@ -96,21 +97,36 @@ template <int T, int BITS> INLINE u32 plane_word(const PanelRow &row, int blocks
     return word;
 }
 
+// Word `index` of a row that is AS_PACKED. From WORDS on, those are its f16s.
+template <int T> INLINE u32 packed_word(const PanelRow &row, int blocks, int index) {
+    using F = Format<T>;
+    constexpr int BYTES = STORED_BYTES<T>, WORDS_IN_STORED = F::WORDS * F::STORED_VALUES / GROUP;
+    constexpr bool FACTOR_FIRST = T != IQ1_M && T != TQ1_0 && T != TQ2_0 && T != NVFP4;
+    auto exists = [&](int stored) { return stored * F::STORED_VALUES < 32 * blocks; };
+    auto factor = [&](int stored) { return exists(stored) ? row.half(stored * BYTES + (FACTOR_FIRST ? 0 : BYTES - 2)) : 0; };
+    if (index >= F::WORDS) return factor(2 * (index - F::WORDS)) | factor(2 * (index - F::WORDS) + 1) << 16;
+    if (T == IQ1_M && index == 13) return row.half(52);
+    const int stored = index / WORDS_IN_STORED;
+    return exists(stored) ? row.word(stored * BYTES + 2 * FACTOR_FIRST + index % WORDS_IN_STORED * 4) : 0;
+}
+
 // The bytes that a panel has for its first `values` of each row.
-template <int T> INLINE u64 panel_bytes(u64 values) { return values / (Format<T>::TWO_LEVELS ? GROUP : 32) * 32 * STORED_BYTES<T>; }
+template <int T> INLINE u64 panel_bytes(u64 values) { return values / Format<T>::STORED_VALUES * 32 * STORED_BYTES<T>; }
 
 // A warp turns one group of one panel, which is at `stored`, into its two tiles. A lane is a row.
 template <int T> INLINE void pack_group(const u8 *stored, u8 *tiles, int panel, int group, int depth) {
     using F = Format<T>;
     const int groups = (depth + GROUP - 1) / GROUP, lane = threadIdx.x % 32;
     const PanelRow row{stored, lane};
-    const int blocks = F::TWO_LEVELS ? 8 : min(8, depth / 32 - 8 * group);
+    const int blocks = F::STORED_VALUES == GROUP ? 8 : min(8, depth / 32 - 8 * group);
     u8 *tile = tiles + ((u64)(2 * panel + lane / TILE_ROWS) * groups + group) * F::TILE_BYTES;
 
     auto word = [&](int line, int index) -> u32 {
         if constexpr (F::FLOATS) {
             const int at = 16 * line + 4 * index;
             return at >= blocks * STORED_BYTES<T> ? 0 : T == F32 ? row.word(at) : row.half(at) | row.half(at + 2) << 16;
+        } else if constexpr (F::AS_PACKED) {
+            return packed_word<T>(row, blocks, 4 * line + index);
         } else {
             if (line == 0) return stored_scales<T>(row, blocks, index);
             if (line < F::TOP_LINE) return plane_word<T, F::LOW_BITS>(row, blocks, 0, line - 1, index);
@@ -129,8 +145,12 @@ template <int T> INLINE void pack_group(const u8 *stored, u8 *tiles, int panel, 
         UNROLL for (int i = 0; i < AT_ONCE; i++) ((uint4 *)(tile + (first + i) * LINE_BYTES))[lane % TILE_ROWS] = lines[i];
     }
     u8 *tail = tile + F::LINES * LINE_BYTES + lane % TILE_ROWS * F::TAIL_BYTES;
-    if constexpr (F::TAIL_BYTES == 4) *(u32 *)tail = row.half(80) | row.half(82) << 16;
-    if constexpr (F::TAIL_BYTES == 2) *(u16 *)tail = row.half(STORED_BYTES<T> - 2);
+    auto factors = [&]() -> u32 {
+        if constexpr (F::AS_PACKED) return packed_word<T>(row, blocks, F::WORDS);
+        else return T == Q2_K ? row.half(80) | row.half(82) << 16 : row.half(STORED_BYTES<T> - 2);
+    };
+    if constexpr (F::TAIL_BYTES == 4) *(u32 *)tail = factors();
+    if constexpr (F::TAIL_BYTES == 2) *(u16 *)tail = factors();
 }
 
 constexpr int MOST_PIECES = 64;

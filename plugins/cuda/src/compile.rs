@@ -3,13 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use sha2::{Digest, Sha256};
 
 use crate::driver::{Function, Gpu, Stream};
 use crate::kernel::{Kernel, Launch};
 use crate::nvrtc::Nvrtc;
-use crate::{Failure, Result, abi};
+use crate::{Failure, Result, abi, code_books};
 
 macro_rules! sources {
     ($($file:literal)*) => {
@@ -17,10 +18,13 @@ macro_rules! sources {
     };
 }
 
-const TEMPLATES: &str = sources!(
-    "common.cuh" "formats.cuh" "pack.cuh" "product.cuh" "matvec.cuh" "gemm.cuh" "rows.cuh" "experts.cuh" "attention.cuh"
-    "delta.cuh" "stored.cuh"
-);
+static TEMPLATES: LazyLock<String> = LazyLock::new(|| {
+    code_books::source()
+        + sources!(
+            "common.cuh" "formats.cuh" "low_bits.cuh" "pack.cuh" "product.cuh" "matvec.cuh" "gemm.cuh" "rows.cuh"
+            "experts.cuh" "attention.cuh" "delta.cuh" "stored.cuh"
+        )
+});
 /// The CPU's bits need IEEE arithmetic with subnormals, and no fusing but what is written.
 const OPTIONS: [&str; 6] =
     ["--std=c++17", "-default-device", "--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"];
@@ -41,7 +45,7 @@ impl Compiler {
     }
 
     fn cubin(&self, kernel: &Kernel) -> Result<Vec<u8>> {
-        let source = format!("{TEMPLATES}{}", kernel.source());
+        let source = TEMPLATES.clone() + &kernel.source();
         let key = Sha256::digest(format!("{source}{OPTIONS:?}{:?}{}", self.version(), self.architecture));
         let path = self.cache.as_ref().map(|folder| folder.join(format!("{}-{key:.16x}.cubin", kernel.name())));
         if let Some(cubin) = path.as_deref().and_then(read_cached) {

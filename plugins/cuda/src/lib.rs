@@ -1,6 +1,7 @@
 //! widelane's CUDA plugin. This file is the C boundary; `docs/cuda.md` gives the design.
 
 mod arguments;
+mod code_books;
 mod compile;
 mod device;
 mod driver;

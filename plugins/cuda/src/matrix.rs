@@ -10,26 +10,36 @@ pub const PANEL_ROWS: usize = 2 * TILE_ROWS;
 /// Of everything that is placed within an allocation.
 pub const ALIGNMENT: usize = 256;
 
-/// Each type that has kernels, the bytes that a tile has for a row, and the type whose blocks the host's panels hold.
-const TYPES: [(TensorType, usize, TensorType); 18] = [
-    (Q4_K, 144, Q4_K),
-    (Q5_K, 176, Q5_K),
-    (Q6_K, 210, Q6_K),
-    (Q3_K, 114, Q3_K),
-    (Q2_K, 84, Q2_K),
-    (Q8_0, 272, Q8_0),
-    (Q4_0, 144, Q4_0),
-    (Q4_1, 160, Q4_1),
-    (Q5_0, 176, Q5_0),
-    (Q5_1, 192, Q5_1),
-    (IQ4_NL, 144, IQ4_NL),
-    (IQ4_XS, 144, IQ4_XS),
-    (IQ3_S, 144, IQ4_XS),
-    (IQ3_XXS, 144, IQ4_XS),
-    (MXFP4, 144, MXFP4),
-    (F16, 512, F16),
-    (BF16, 512, BF16),
-    (F32, 1024, F32),
+/// Each type that has kernels, and the bytes that a tile has for a row.
+const TYPES: [(TensorType, usize); 28] = [
+    (Q4_K, 144),
+    (Q5_K, 176),
+    (Q6_K, 210),
+    (Q3_K, 114),
+    (Q2_K, 84),
+    (Q8_0, 272),
+    (Q4_0, 144),
+    (Q4_1, 160),
+    (Q5_0, 176),
+    (Q5_1, 192),
+    (IQ4_NL, 144),
+    (IQ4_XS, 144),
+    (IQ3_S, 112),
+    (IQ3_XXS, 98),
+    (IQ2_S, 82),
+    (IQ2_XS, 80),
+    (IQ2_XXS, 66),
+    (IQ1_M, 64),
+    (IQ1_S, 50),
+    (TQ2_0, 66),
+    (TQ1_0, 64),
+    (Q2_0, 80),
+    (Q1_0, 36),
+    (MXFP4, 144),
+    (NVFP4, 144),
+    (F16, 512),
+    (BF16, 512),
+    (F32, 1024),
 ];
 
 /// A tensor type that has kernels.
@@ -55,7 +65,7 @@ impl Type {
 
     /// What a panel in the host's memory has for this many values of each row.
     pub fn panel_bytes(self, values: usize) -> usize {
-        PANEL_ROWS * TYPES[self.0].2.bytes_for(values)
+        PANEL_ROWS * self.in_file().bytes_for(values)
     }
 }
 

@@ -23,22 +23,14 @@ const PARTS_FOR_A_GROWN_BATCH: u64 = 6;
 /// the budget.
 pub fn place(network: &mut Network, options: &mut LoadOptions, cpu: &mut Cpu) -> Result<(Placement, Budget)> {
     let (free, mut survey) = (options.memory_limit.or_else(crate::os::free_memory), Survey::default());
-    share_with_device(network, |_| true);
     let mut placer = Placer { network, cpu, free };
     let placed = survey.choose(&options.offload, |plugin, row| placer.offload(plugin, options.clone(), row))?;
-    share_with_device(network, |owner| {
-        placed.as_ref().is_some_and(|(placement, _)| placement.place_of(owner).is_some())
-    });
     let (placement, budget) = match placed {
         Some(placed) => placed,
         None => (Placement::default(), memory::budget(network, &Placement::default(), options, free)?),
     };
     options.batch = placement.device.as_ref().map_or(options.batch, |device| device.batch);
     Ok((Placement { survey, ..placement }, budget))
-}
-
-fn share_with_device(network: &mut Network, is_shared: impl Fn(Owner) -> bool) {
-    network.matrices_by_owner_mut().for_each(|(owner, matrix)| matrix.set_shared_with_device(is_shared(owner)));
 }
 
 struct Placer<'a> {

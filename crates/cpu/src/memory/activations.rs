@@ -98,7 +98,6 @@ impl Activations {
             panel,
             panels: 1,
             panel_stride: 0,
-            widened: false,
             depth: self.width,
             tokens: segment.tokens,
             groups: self.groups.as_ptr().wrapping_add(segment.first),

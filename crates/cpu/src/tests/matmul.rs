@@ -6,8 +6,8 @@ use crate::memory::activations::{Activations, Forms};
 use crate::{Cpu, Isa, Threads};
 use widelane_base::gguf::TensorType;
 use widelane_kernels::formats::{
-    MATRIX_TYPES, WIDENED, has_short_groups, is_float, is_widened_for_devices, matrix_type, pack_panel,
-    pack_widened_panel, panel_bytes,
+    MATRIX_TYPES, has_short_groups, is_float, matrix_type, pack_panel,
+    panel_bytes,
 };
 use widelane_kernels::layout::{BLOCK, GROUP, PANEL_ROWS};
 use widelane_kernels::{MatmulFn, PanelJob, Phase, STREAMS, Signature, set_up_thread};
@@ -135,31 +135,6 @@ fn several_panels_at_once_equal_one_at_a_time() {
         assert!(expected.iter().all(|value| value.is_finite()));
         for (name, _, kernel) in kernels {
             assert_eq!(bits(&run(kernel, 0, STREAMS)), bits(&expected), "{ty} on {name}, {tokens} tokens");
-        }
-    }
-}
-
-#[test]
-fn panels_that_are_widened_for_a_device_give_the_same_bits() {
-    let (mut cpu, depth) = (cpu(1), 3 * GROUP);
-    for ty in MATRIX_TYPES.into_iter().filter(|&ty| is_widened_for_devices(ty)) {
-        let rows = random_rows(ty, 5, PANEL_ROWS, depth);
-        let [mut own, mut widened] = [ty, WIDENED].map(|ty| Guarded::copy_of(&vec![0_u8; panel_bytes(ty, depth)]));
-        pack_panel(ty, depth, &rows, own.values());
-        pack_widened_panel(ty, depth, &rows, widened.values());
-        for tokens in [1, 3, 48] {
-            let input = activations(&mut cpu, depth, &random_floats(4, tokens * depth));
-            for (name, _, kernel) in kernels(ty, tokens) {
-                let [from_own, from_widened] = [(&mut own, false), (&mut widened, true)].map(|(panel, widened)| {
-                    let job = PanelJob { widened, ..input.job(panel.pointer(), input.segments()[0]) };
-                    let mut out = vec![[f32::NAN; PANEL_ROWS]; tokens];
-                    set_up_thread();
-                    // SAFETY: the host has the instruction set, and the panel has the form that the job states.
-                    unsafe { kernel(&job, out.as_mut_ptr(), &mut bytemuck::zeroed_box()) };
-                    bits(out.as_flattened())
-                });
-                assert_eq!(from_own, from_widened, "{ty} on {name}, {tokens} tokens");
-            }
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::weights::deal::{Deal, Panels, Split};
 use crate::weights::store::{Packed, Store};
 use widelane_base::gguf::Tensor;
 use widelane_kernels::formats::{
-    WIDENED, is_float, is_widened_for_devices, pack_panel, pack_widened_panel, panel_bytes,
+    is_float, pack_panel, panel_bytes,
 };
 use widelane_kernels::layout::{BLOCK, CACHE_LINE, PANEL_ROWS};
 use widelane_kernels::{MatmulFn, PanelJob, PanelRow, Phase, Prefetching, STREAMS, Signature};
@@ -23,8 +23,6 @@ pub struct Matrix {
     tensor: Tensor,
     rows: RowRange,
     routed: bool,
-    /// Whether its panels have the larger form that devices read.
-    widened: bool,
     /// For each expert, what its products are multiplied by; or empty.
     scales: Vec<f32>,
     /// For each expert and panel, what is then added to them; or empty.
@@ -49,7 +47,6 @@ impl Matrix {
             routed: tensor.dims().get(2).is_some_and(|&experts| experts > 1),
             tensor,
             rows,
-            widened: false,
             scales: Vec::new(),
             bias: Vec::new(),
             store: None,
@@ -65,18 +62,6 @@ impl Matrix {
     #[must_use]
     pub fn by_head(self) -> Self {
         Self { routed: false, ..self }
-    }
-
-    /// Chooses the form of panels that a device can read, or the host's own. This lets go of panels of the other form.
-    pub fn set_shared_with_device(&mut self, shared: bool) {
-        let widened = shared && is_widened_for_devices(self.tensor.ty());
-        if std::mem::replace(&mut self.widened, widened) != widened {
-            self.store = None;
-        }
-    }
-
-    pub fn is_widened(&self) -> bool {
-        self.widened
     }
 
     /// Whether a token takes only some of its experts.
@@ -141,7 +126,7 @@ impl Matrix {
     }
 
     pub(crate) fn panel_bytes(&self) -> usize {
-        panel_bytes(if self.widened { WIDENED } else { self.tensor.ty() }, self.depth())
+        panel_bytes(self.tensor.ty(), self.depth())
     }
 
     /// The memory that packing takes.
@@ -204,8 +189,7 @@ impl Matrix {
     }
 
     pub(super) fn pack(&self, expert: usize, panel: usize, out: &mut [u8]) {
-        let pack = if self.widened { pack_widened_panel } else { pack_panel };
-        pack(self.tensor.ty(), self.depth(), &self.tensor.bytes()[self.panel_range(expert, panel)], out);
+        pack_panel(self.tensor.ty(), self.depth(), &self.tensor.bytes()[self.panel_range(expert, panel)], out);
     }
 
     /// Multiplies panels by a segment's tokens, into `scratch.tiles[tile]`: the first panel's row for each token, then
@@ -232,7 +216,7 @@ impl Matrix {
                 (scratch.panels.as_ptr(), bytes)
             }
         };
-        let job = PanelJob { panels: panels.count, panel_stride, widened: self.widened, ..input.job(first, segment) };
+        let job = PanelJob { panels: panels.count, panel_stride, ..input.job(first, segment) };
         let kernel = self.kernels[Phase::of_batch(segment.tokens) as usize];
         let out = scratch.tiles[tile][..panels.count * segment.tokens].as_mut_ptr();
         // SAFETY: `Dispatch` gave a kernel for this type that the host can run, and the pool sets up its threads. The

@@ -6,12 +6,11 @@
 //! block, so that one shift brings an octet's signs to the top.
 
 use widelane_quant::code_books as books;
-use widelane_quant::{TensorType, iq3_integers};
 
 use super::format::offset_table;
 use super::pack::{Plane, field, move_bits, rewrite};
-use super::{Expanded, FloatField, Format, IQ4_XS, Rows};
-use crate::layout::{BLOCK, GROUP_BLOCKS, PANEL_ROWS};
+use super::{Expanded, FloatField, Rows};
+use crate::layout::{GROUP_BLOCKS, PANEL_ROWS};
 use crate::loops::lanes::{Book, Lanes};
 
 const TOP_BITS: u32 = 0x8888_8888;
@@ -293,7 +292,7 @@ fn pair_quads(planes: &mut [Plane]) {
     }
 }
 
-code_book_type!(IQ3_XXS { recode: Some(recode_iq3_xxs), widen: Some(|block, out| widen(TensorType::IQ3_XXS, block, out)) },
+code_book_type!(IQ3_XXS { recode: Some(recode_iq3_xxs) },
 signed_table(&books::IQ3_XXS_LEVELS, 128), offset: 128, largest: 62, halves: false, factor: 0.25 * 0, |rows, out, block| {
     let (octets, rest) = (octets_of_quads(rows, &IQ3_XXS_BOOK, 2 + 8 * block, None), rows.word(66 + 4 * block));
     set_signed(rows.lanes, out, block, octets, with_parity(rows, rest));
@@ -306,7 +305,7 @@ fn recode_iq3_xxs(planes: &mut [Plane]) {
     planes[2 * GROUP_BLOCKS..].iter_mut().for_each(|plane| recode_signs(plane, 7));
 }
 
-code_book_type!(IQ3_S { recode: Some(recode_iq3_s), widen: Some(|block, out| widen(TensorType::IQ3_S, block, out)) },
+code_book_type!(IQ3_S { recode: Some(recode_iq3_s) },
 signed_table(&books::IQ3_S_LEVELS, 16), offset: 16, largest: 15, halves: false, factor: 1.0 * 0, |rows, out, block| {
     let octets = octets_of_quads(rows, &IQ3_S_BOOK, 2 + 8 * block, Some(bits_of_block(rows, 66, 8, block)));
     set_signed(rows.lanes, out, block, octets, rows.word(74 + 4 * block));
@@ -321,41 +320,4 @@ fn recode_iq3_s(planes: &mut [Plane]) {
         *word = field(*word, 0, 0x99) | field(*word, 1, 0x22) | field(*word, 0, 0x22) << 1;
     }
     signs[..GROUP_BLOCKS].iter_mut().for_each(|plane| recode_signs(plane, 8));
-}
-
-/// Writes an IQ4_XS block whose nibbles count up through the 16 values of IQ3's `ty`, with the file's own f16 factor.
-fn widen(ty: TensorType, block: &[u8], out: &mut [u8]) {
-    let levels = if ty == TensorType::IQ3_S { books::IQ3_S_LEVELS } else { books::IQ3_XXS_LEVELS };
-    let nibble = |value: i8| levels.iter().map(|&level| u8::from(-level < value) + u8::from(level < value)).sum::<u8>();
-    let integers = iq3_integers(ty, block);
-    out[..2].copy_from_slice(&block[..2]);
-    for (index, (values, scale)) in integers.values.chunks_exact(BLOCK).zip(integers.scales).enumerate() {
-        let biased = scale + 32;
-        out[2 + index / 4] |= (biased >> 4) << (index % 4 * 2);
-        out[4 + index / 2] |= (biased & 15) << (index % 2 * 4);
-        for i in 0..16 {
-            out[8 + index * 16 + i] = nibble(values[i]) | nibble(values[i + 16]) << 4;
-        }
-    }
-}
-
-/// [`Format::expand`] for the panels that the host shares with a device.
-///
-/// # Safety
-/// `rows` must point at a packed group of blocks that [`widen`] made.
-#[inline(always)]
-pub(super) unsafe fn expand_widened<L: Lanes>(rows: Rows<L>, out: Expanded<L>) {
-    let lanes = rows.lanes;
-    out.set_factor(rows.f16(0));
-    for block in 0..GROUP_BLOCKS {
-        unroll!(octet in [0 1 2 3] {
-            let (low, high) = (IQ4_XS::fields(rows, block, 2 * octet), IQ4_XS::fields(rows, block, 2 * octet + 1));
-            // A rank from 8 up loses its top bit, and a lower one has all four bits flipped.
-            let ranks = lanes.or(low, lanes.shift_left(high, 4));
-            let positive = rows.moved(ranks, 3, TOP_BITS >> 3, 0);
-            let kept = lanes.or(positive, lanes.or(lanes.shift_left(positive, 1), lanes.shift_left(positive, 2)));
-            out.set_codes(block, octet, lanes.xor(lanes.xor(ranks, lanes.int(-1)), kept));
-        });
-        out.set_odd_scale(block, 0, lanes.shift_right(IQ4_XS::scale(rows, block, 0), 1));
-    }
 }

@@ -6,8 +6,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::{Format, IQ4_XS, Rows};
-use crate::PanelJob;
+use super::{Format, Rows};
 use crate::layout::{GROUP_BLOCKS, PANEL_ROWS};
 use crate::loops::lanes::Lanes;
 
@@ -27,24 +26,16 @@ impl Room {
     /// Where group `index` of a panel lies in memory, and where the methods of `F` can read it.
     ///
     /// # Safety
-    /// `panel` must be one of the panels of a valid `job` for `F`, and must have that group.
+    /// `panel` must be a packed panel of `F` that has that group.
     #[inline(always)]
-    pub unsafe fn fetch<F: Format, L: Lanes>(
-        &mut self,
-        lanes: L,
-        job: &PanelJob,
-        panel: *const u8,
-        index: usize,
-    ) -> (*const u8, *const u8) {
-        let widened = const { F::RECORD.widen.is_some() } && job.widened;
-        let group = panel.add(index * if widened { IQ4_XS::GROUP_BYTES } else { F::GROUP_BYTES });
+    pub unsafe fn fetch<F: Format, L: Lanes>(&mut self, lanes: L, panel: *const u8, index: usize) -> (*const u8, *const u8) {
+        let group = panel.add(index * F::GROUP_BYTES);
         if const { !F::EXPANDS } {
             return (group, group);
         }
         let room = self.0.as_mut_ptr().cast::<u8>();
         for row in (0..PANEL_ROWS).step_by(L::COUNT) {
-            let (rows, out) = (Rows { lanes, group, row }, Expanded(Rows { lanes, group: room, row }));
-            if widened { super::code_books::expand_widened(rows, out) } else { F::expand(rows, out) }
+            F::expand(Rows { lanes, group, row }, Expanded(Rows { lanes, group: room, row }));
         }
         (group, room)
     }

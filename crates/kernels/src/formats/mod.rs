@@ -85,8 +85,8 @@ pub use self::floats::*;
 pub use self::format::{Blocks, Format};
 pub use self::k_quants::*;
 pub use self::linear::*;
-use self::pack::{Recode, Widen};
-pub use self::pack::{pack_panel, pack_widened_panel};
+use self::pack::Recode;
+pub use self::pack::pack_panel;
 pub use self::rows::Rows;
 pub use self::tables::*;
 pub use self::ternary::*;
@@ -100,8 +100,6 @@ pub struct MatrixType {
     pub dequantize: Dequantizer,
     /// The floats in one of the file's blocks. Random trials keep them finite, and any other bits are valid.
     pub floats: &'static [FloatField],
-    /// For a type that devices read as blocks of [`WIDENED`], how one block becomes such.
-    widen: Option<Widen>,
     /// The bytes of a stored block that are interleaved as words.
     words: Range<usize>,
     /// The size of each field before and after the words.
@@ -126,7 +124,6 @@ impl MatrixType {
             ty,
             dequantize: dequantizer(ty).expect("a type needs a dequantiser before it can have kernels"),
             floats: &[FloatField::F16(0)],
-            widen: None,
             words: 2..ty.block_bytes(),
             other_field_bytes: 2,
             recode: None,
@@ -179,14 +176,6 @@ macro_rules! lists {
 }
 
 with_matrix_types!(lists!());
-
-/// The form in which plugins are given the panels of IQ3, with nibbles that count up through the type's own values.
-pub const WIDENED: TensorType = TensorType::IQ4_XS;
-
-/// Whether the panels that a device reads differ from those that the host would pack for itself.
-pub fn is_widened_for_devices(ty: TensorType) -> bool {
-    matrix_type(ty).is_some_and(|record| record.widen.is_some())
-}
 
 /// The size of a panel whose rows have `depth` values.
 #[inline]

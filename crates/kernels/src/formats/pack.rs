@@ -4,12 +4,10 @@ use std::ops::Range;
 
 use widelane_quant::TensorType;
 
-use super::{Recorded, WIDENED, is_float, matrix_type, panel_bytes};
+use super::{Recorded, is_float, panel_bytes};
 use crate::layout::{CACHE_LINE, PANEL_ROWS};
 use crate::prefetch;
 
-/// Rewrites one of the file's blocks as a block of [`WIDENED`], which starts as zeros.
-pub type Widen = fn(&[u8], &mut [u8]);
 /// Rearranges the codes among the words of one block, for all rows, once they are interleaved. The files' own forms
 /// put several blocks' codes in one byte, and take up to six instructions for a register of them.
 pub type Recode = fn(&mut [Plane]);
@@ -38,16 +36,6 @@ pub fn pack_panel(ty: TensorType, depth: usize, rows: &[u8], panel: &mut [u8]) {
         };
     }
     with_matrix_types!(by_type!())
-}
-
-/// As [`pack_panel`], in the form that devices read. `ty` must be [widened](super::is_widened_for_devices) for them.
-pub fn pack_widened_panel(ty: TensorType, depth: usize, rows: &[u8], panel: &mut [u8]) {
-    let widen = matrix_type(ty).and_then(|record| record.widen).expect("a type that is widened");
-    let mut widened = vec![0; rows.len() / ty.block_bytes() * WIDENED.block_bytes()];
-    for (block, out) in rows.chunks_exact(ty.block_bytes()).zip(widened.chunks_exact_mut(WIDENED.block_bytes())) {
-        widen(block, out);
-    }
-    pack_panel(WIDENED, depth, &widened, panel);
 }
 
 /// Compiled for each type, so that the copies have constant sizes and offsets.

@@ -67,7 +67,7 @@ unsafe fn stream<F: Format, D: Dot, const R: usize, const WIDEST: usize>(dot: D,
         let step = const { step_bytes::<F, D, R>() };
         let mut ahead = Ahead::in_panels(job, D::Lanes::PREFETCHING, index * F::GROUP_BYTES + lead, step);
         for panel in 0..job.panels {
-            let (_, group) = room.fetch::<F, _>(dot.lanes(), job, job.panel(panel), index);
+            let (_, group) = room.fetch::<F, _>(dot.lanes(), job.panel(panel), index);
             let first = Tile { tokens: job.groups.add(index * job.group_stride), out: out.add(panel * tokens), blocks };
             let mut done = 0;
             while done < tokens {
@@ -110,7 +110,7 @@ unsafe fn sweep<F: Format, D: Dot, const R: usize>(
     let mut room = Room::new();
     out.write_bytes(0, job.tokens);
     for index in 0..job.depth.div_ceil(GROUP) {
-        let (in_memory, group) = room.fetch::<F, _>(dot.lanes(), job, panel, index);
+        let (in_memory, group) = room.fetch::<F, _>(dot.lanes(), panel, index);
         let blocks = blocks_in_group::<F>(job.depth, index * GROUP);
         let mut ahead = lookahead::<F>(in_memory);
         staged_tile::stage::<F, D>(dot, group, blocks, staging, &mut ahead);

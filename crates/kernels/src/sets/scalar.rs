@@ -38,7 +38,7 @@ unsafe fn multiply_panel<F: Format>(job: &PanelJob, panel: *const u8, out: &mut 
     for index in 0..job.depth.div_ceil(GROUP) {
         let blocks = blocks_in_group::<F>(job.depth, index * GROUP);
         let tokens = std::slice::from_raw_parts(job.groups.add(index * job.group_stride), job.tokens);
-        let (_, group) = room.fetch::<F, _>(Scalar(()), job, panel, index);
+        let (_, group) = room.fetch::<F, _>(Scalar(()), panel, index);
         for row in 0..PANEL_ROWS {
             let rows = Rows { lanes: Scalar(()), group, row };
             let mut weights = [[0_i16; BLOCK]; GROUP_BLOCKS];

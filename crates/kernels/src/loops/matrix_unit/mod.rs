@@ -90,7 +90,7 @@ pub unsafe fn gemm<F: Format, L: Lanes, S: Sweeps>(
     stage::write_padding(F::HALVES, staging);
     for panel in 0..job.panels {
         for index in 0..job.depth.div_ceil(GROUP) {
-            let (in_memory, group) = room.fetch::<F, L>(lanes, job, job.panel(panel), index);
+            let (in_memory, group) = room.fetch::<F, L>(lanes, job.panel(panel), index);
             let blocks = blocks_in_group::<F>(job.depth, index * GROUP);
             let mut ahead = lookahead::<F>(in_memory);
             stage::stage::<F, L, S::Unit>(lanes, group, blocks, staging, &mut ahead);
