@@ -77,11 +77,45 @@ typedef struct wl_layer_input {
     uint32_t first, row_length; /* Where the input starts within that row, and how long the row is. */
 } wl_layer_input;
 
+/* Activations that a wl_ffn has only within a wl_extended. Its gate may then have no rows, and the FFN is
+ * down(activation(up(x))). docs/arithmetic.md gives the order of the operations, here and below. */
+#define WL_CLAMPED 2      /* gpt-oss's: g * sigmoid(1.702 g) with g at most 7, times up(x) held within 7 and raised by 1. */
+#define WL_SQUARED_RELU 3
+
+/* What is done to one matrix's finished products: they are multiplied by a scale, and then a bias is added. */
+typedef struct wl_finish {
+    const float *scales; /* One for each expert of the matrix; or NULL. */
+    const float *bias;   /* For each expert, its rows rounded up to a multiple of 32; or NULL. */
+    uint32_t matrix_id;
+} wl_finish;
+
+/* A rule for wl_experts that first turns every score into a share. */
+typedef struct wl_routing {
+    const float *preferences;     /* Added to each expert's share to rank it; or NULL. */
+    uint32_t sigmoid;             /* Whether shares are sigmoids, rather than a softmax. */
+    uint32_t normalised;          /* Whether the chosen shares are divided by their sum. */
+    uint32_t groups, groups_used; /* Experts are chosen only in the best groups of neighbours. There are at most 64. */
+    float scale;
+} wl_routing;
+
+/* A body of another kind, with more to it than its own structure can say. */
+typedef struct wl_extended {
+    const void *body;
+    const wl_finish *finishes;
+    const float *sinks;        /* For attention, a score for each head that no value goes with; or NULL. */
+    const wl_routing *routing; /* For experts; or NULL for the softmax of the best scores. */
+    /* For experts, two matrices or NULL. The first one's product is the routed experts' input, and the second multiplies
+     * their sum. run_experts then takes and gives rows of that narrower width. */
+    const wl_matrix *narrowing;
+    uint32_t kind, finish_count;
+} wl_extended;
+
 #define WL_BODY_ATTENTION 0   /* wl_attention_2 */
 #define WL_BODY_DELTA 1       /* wl_delta */
 #define WL_BODY_FFN 2         /* wl_ffn */
 #define WL_BODY_EXPERTS 3     /* wl_experts */
 #define WL_BODY_LAYER_INPUT 4 /* wl_layer_input */
+#define WL_BODY_EXTENDED 5    /* wl_extended */
 
 /* x = fma(output_norm(body(norm(x))), output_scale, x) * residual_scale. */
 typedef struct wl_sublayer {

@@ -75,6 +75,9 @@ fn c_and_rust_agree_on_version_2() {
             router_norm routed_input_norm routed_output_norm shared_output_norm count used
         }
         LayerInput wl_layer_input { gate projection first row_length }
+        Finish wl_finish { scales bias matrix_id }
+        Routing wl_routing { preferences sigmoid normalised groups groups_used scale }
+        Extended wl_extended { body finishes sinks routing narrowing kind finish_count }
         Sublayer wl_sublayer { body kind index norm output_norm output_scale residual_scale }
         Cost wl_cost_2 { common expert_bytes }
         Lodging wl_lodging { panels kept kept_bytes first_id place }
@@ -89,7 +92,7 @@ fn c_and_rust_agree_on_version_2() {
     };
     let constants = constants! {
         ABI_VERSION_2 NO_DRIVER PANEL_LAYOUT OWN_CACHE NOT_ON_HOST RESIDENT SHARED VISITOR
-        BODY_ATTENTION BODY_DELTA BODY_FFN BODY_EXPERTS BODY_LAYER_INPUT
+        BODY_ATTENTION BODY_DELTA BODY_FFN BODY_EXPERTS BODY_LAYER_INPUT BODY_EXTENDED CLAMPED SQUARED_RELU
     };
     assert_header_agrees("widelane_sublayers.h", &layouts, &constants);
 }

@@ -22,6 +22,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -42,6 +43,12 @@ FULL_SIZE = ["smollm2-1.7b", "qwen35-2b", "llama3-8b"]
 ORACLES = [
     *["llama", "qwen2", "qwen3", "qwen35", "smollm3", "granite", "gemma4"],
     *["qwen3moe", "qwen35moe", "gemma4-experts", "granitemoe", "granitemoe-shared"],
+    *["gemma3", "phi3", "gpt-oss", "qwen3vlmoe"],
+]
+# Of these, the plugin is offered all but the mixers that the interface cannot describe.
+SPLIT_ORACLES = [
+    *["mistral3", "qwen3next", "lfm2", "lfm2moe", "deepseek2", "deepseek2-lite", "deepseek2-glm", "granitehybrid"],
+    *["nemotron_h", "nemotron_h_moe"],
 ]
 # How many of a mixture's experts are cached, and how many more are streamed.
 FORCED_EXPERTS = ["0,0", "2,0", "0,999", "1,2"]
@@ -106,7 +113,7 @@ class Checks:
 
     @functools.cached_property
     def small_models(self) -> list[Path]:
-        oracles = [ROOT / f"tests/fixtures/oracle/{name}.gguf" for name in ORACLES]
+        oracles = [ROOT / f"tests/fixtures/oracle/{name}.gguf" for name in ORACLES + SPLIT_ORACLES]
         return [*(self.synthesize(name, *SMALL[name]) for name in SMALL), *oracles, *self.real]
 
     @functools.cached_property
@@ -145,6 +152,8 @@ class Checks:
             return self.note(False, f"{model.stem}: the report", str(failure))
         layers = len({row["name"].split(".")[1] for row in rows if row["name"].startswith("blk.")})
         stayed = [row for row in rows if row["device"] == "cpu" and row["name"] != "per_layer_model_proj.weight"]
+        if model.stem in SPLIT_ORACLES:
+            stayed = [row for row in stayed if ".ffn_" in row["name"]]
         problems = [f"{row['name']} stayed on the CPU: {row['reason']}" for row in stayed[:1]]
 
         def trial(count: int, batch: int, experts: str = "") -> Trial:
@@ -181,12 +190,13 @@ class Checks:
         self.note(passed, what, done.stdout[:1200] + done.stderr[:300])
 
     def sequences(self) -> None:
-        mixtures = [model for model in self.varied_models if "moe" in model.stem or "experts" in model.stem]
+        mixtures = [model for model in self.varied_models if re.search("moe|experts|gpt-oss|deepseek", model.stem)]
         jobs = [*((model, "") for model in self.varied_models), *((model, "2,1") for model in mixtures)]
         in_parallel(lambda job: self.converse(*job), jobs)
 
     def sanitize(self) -> None:
         chosen = {"mixed-hybrid": "", "mixed-experts": "6,9", "ragged": "", "gemma4-experts": "", "gemma4": ""}
+        chosen |= {"ragged-low-bits": "", "gpt-oss": "2,1", "deepseek2": "2,1", "nemotron_h_moe": "2,1"}
         models = [model for model in self.small_models if model.stem in chosen]
         jobs = itertools.product(("racecheck", "memcheck", "initcheck", "synccheck"), models)
         in_parallel(lambda job: self.converse(job[1], chosen[job[1].stem], job[0]), jobs)
@@ -222,8 +232,8 @@ class Checks:
         self.note(passed, "a cap below what CUDA itself takes is an error", done.stderr)
         declined = self.synthesize("long-heads", synth.Shape("llama", 2, 256, 256, 1, 1, 768, 301, True), KINDS[:1])
         cpu, gpu = (run(*self.logits(declined, 70, "--offload", name)) for name in ("none", "cuda"))
-        passed = cpu.stdout == gpu.stdout and "holds 0 of 2" in gpu.stderr and "heads of 768" in gpu.stderr
-        self.note(passed, "a declined layer stays on the CPU, with the reason", gpu.stderr)
+        passed = cpu.stdout == gpu.stdout and "0 of 2 layers, part of 2" in gpu.stderr and "heads of 768" in gpu.stderr
+        self.note(passed, "a declined sublayer stays on the CPU, with the reason", gpu.stderr)
 
     @functools.cached_property
     def mixture_model(self) -> Path:

@@ -43,27 +43,19 @@ impl Forward<'_> {
         let draft = self.draft.filter(|_| pass.batch.steps.iter().any(|step| step.sequence.lookahead.is_some()));
         // Draft blocks that read every token are like a state after the last layer.
         let last_state = if draft.is_some_and(Draft::reads_every_token) { Some(usize::MAX) } else { last_state };
-        let mut next = 0;
-        while next < network.layers.len() && pass.batch.rows() > 0 {
+        // A device takes the rows of every trip to follow on from its state, so none is dropped before the last.
+        let last_state = last_state.max(placement.last_to_go(pass.batch.rows()));
+        let (mut next, end) = (0, network.sublayer_count());
+        while next < end && pass.batch.rows() > 0 {
             let run = placement.run_from(next, pass.batch.rows());
             let Some(device) = placement.device.as_ref().filter(|_| !run.is_empty()) else {
-                for sublayer in &network.layers[next] {
-                    sublayer.forward(pass, Some(sublayer.index) == last_state)?;
-                    if pass.batch.rows() == 0 {
-                        break;
-                    }
-                }
+                network.sublayer(next).forward(pass, Some(next) == last_state)?;
                 next += 1;
                 continue;
             };
             next = run.end;
-            let ends_states = last_state < Some(network.layers.get(next).map_or(usize::MAX, |layer| layer[0].index));
-            if placement.head
-                && next == network.layers.len()
-                && wanted == Yield::Logits
-                && !out.is_empty()
-                && draft.is_none()
-            {
+            let ends_states = last_state < Some(next);
+            if placement.head && next == end && wanted == Yield::Logits && !out.is_empty() && draft.is_none() {
                 // The head follows in the same trip.
                 return run_on((network, placement, device), run, pass, ends_states, Some(out));
             }

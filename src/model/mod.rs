@@ -219,7 +219,7 @@ impl Model {
     /// Whether [`take_back`](Self::take_back) works, which it does not for recurrent state that a device runs.
     pub(crate) fn takes_guesses_back(&self) -> bool {
         let mut recurrent = self.network.sublayers().filter(|sublayer| sublayer.body.rewind() == Some(Rewind::Never));
-        recurrent.all(|sublayer| self.placement.place_of(Owner::Layer(self.network.layer_of(sublayer.index))).is_none())
+        recurrent.all(|sublayer| self.placement.place_of(Owner::Sublayer(sublayer.index)).is_none())
     }
 
     /// Whether a file has draft blocks and nothing else, so that it belongs in [`LoadOptions::draft_file`].

@@ -1,7 +1,5 @@
 //! A model's weights, in the shape that its family describes.
 
-use std::ops::Range;
-
 use super::blocks::{PerLayerEmbedding, Places};
 use super::classifier::Classifier;
 use super::description::Description;
@@ -151,10 +149,8 @@ impl Network {
         self.layers.iter().flatten()
     }
 
-    /// The indices of the sublayers of one or more layers.
-    pub fn sublayers_of(&self, layers: Range<usize>) -> Range<usize> {
-        let first = self.layers[layers.start][0].index;
-        first..first + self.layers[layers].iter().map(Vec::len).sum::<usize>()
+    pub fn sublayer_count(&self) -> usize {
+        self.sublayers().next_back().map_or(0, |last| last.index + 1)
     }
 
     pub fn layer_of(&self, sublayer: usize) -> usize {
@@ -166,21 +162,24 @@ impl Network {
         &layer[index - layer[0].index]
     }
 
+    pub fn sublayer_mut(&mut self, index: usize) -> &mut Sublayer {
+        let layer = self.layer_of(index);
+        let first = self.layers[layer][0].index;
+        &mut self.layers[layer][index - first]
+    }
+
     /// Every matrix and what it belongs to, in the order in which a pass reads them.
     pub fn matrices_by_owner(&self) -> impl Iterator<Item = (Owner, &Matrix)> {
         let first = self.per_layer.iter().map(|per_layer| (Owner::Embedding, &per_layer.projection));
-        let layers = self.layers.iter().enumerate().flat_map(|(index, layer)| {
-            layer.iter().flat_map(move |sublayer| sublayer.owners(index).zip(sublayer.matrices()))
-        });
+        let layers = self.sublayers().flat_map(|sublayer| sublayer.owners().zip(sublayer.matrices()));
         let gate = self.final_gate.iter().flat_map(Gate::matrices).map(|matrix| (Owner::Embedding, matrix));
         first.chain(layers).chain(gate).chain(self.head.iter().map(|head| (Owner::Head, &head.matrix)))
     }
 
     pub fn matrices_by_owner_mut(&mut self) -> impl Iterator<Item = (Owner, &mut Matrix)> {
         let first = self.per_layer.iter_mut().map(|per_layer| (Owner::Embedding, &mut per_layer.projection));
-        let layers = self.layers.iter_mut().enumerate().flat_map(|(index, layer)| {
-            layer.iter_mut().flat_map(move |sublayer| sublayer.owners(index).zip(sublayer.matrices_mut()))
-        });
+        let layers =
+            self.layers.iter_mut().flatten().flat_map(|sublayer| sublayer.owners().zip(sublayer.matrices_mut()));
         let gate = self.final_gate.iter_mut().flat_map(Gate::matrices_mut).map(|matrix| (Owner::Embedding, matrix));
         first.chain(layers).chain(gate).chain(self.head.iter_mut().map(|head| (Owner::Head, &mut head.matrix)))
     }
@@ -219,8 +218,8 @@ impl Network {
 pub enum Owner {
     /// What comes before the first layer or after the last, and never leaves the host.
     Embedding,
-    /// All of a layer but its routed experts.
-    Layer(usize),
+    /// All of a sublayer but its routed experts.
+    Sublayer(usize),
     Experts(usize),
     Head,
 }

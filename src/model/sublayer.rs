@@ -82,10 +82,11 @@ impl Sublayer {
         self.stream_gate.iter_mut().flat_map(Gate::matrices_mut).chain(self.body.matrices_mut())
     }
 
-    /// What each of its matrices belongs to, if the sublayer is part of `layer`.
-    pub fn owners(&self, layer: usize) -> impl Iterator<Item = Owner> + use<> {
+    /// What each of its matrices belongs to.
+    pub fn owners(&self) -> impl Iterator<Item = Owner> + use<> {
         let routed = self.body.routed().map_or(0, |routed| routed.matrix_count());
-        repeat_n(Owner::Layer(layer), self.matrices().count() - routed).chain(repeat_n(Owner::Experts(layer), routed))
+        repeat_n(Owner::Sublayer(self.index), self.matrices().count() - routed)
+            .chain(repeat_n(Owner::Experts(self.index), routed))
     }
 
     /// With `last_state`, no later sublayer keeps anything, so tokens whose results are not wanted stop once this

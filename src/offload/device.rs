@@ -32,9 +32,6 @@ pub enum Place {
     Visitor,
 }
 
-/// The costs of a layer's sublayers, or from version 1 the one cost of the whole.
-pub type LayerCost = Vec<sublayers::Cost>;
-
 /// What only one call at a time may use.
 pub(super) struct Handle {
     pub device: *mut abi::Device,
@@ -146,26 +143,21 @@ impl Device {
         &self,
         index: usize,
         parts: &[Lent<'_, sublayers::Sublayer>],
-    ) -> Result<Result<LayerCost, String>> {
-        let handle = self.handle();
-        match self.table {
-            Table::ByLayer(table) => match first_version::layer(index, parts) {
-                Err(feature) => Ok(Err(format!("version 1 plugins take no layers with {feature}"))),
-                Ok(layer) => {
-                    // SAFETY: the device is open and locked, and a lent description's pointers are valid.
-                    let cost =
-                        self.check(|cost, text| unsafe { (table.check_layer)(handle.device, &layer, cost, text) });
-                    Ok(cost?.map(|common| vec![sublayers::Cost { common, expert_bytes: 0 }]))
-                }
-            },
-            Table::BySublayer(table) => {
-                let check = |part: &Lent<'_, _>| {
-                    // SAFETY: as above.
-                    self.check(|cost, text| unsafe { (table.check_sublayer)(handle.device, &part.value, cost, text) })
-                };
-                parts.iter().map(check).collect()
+    ) -> Result<Result<abi::Cost, String>> {
+        let Table::ByLayer(table) = self.table else { unreachable!("version 2 is asked by sublayer") };
+        match first_version::layer(index, parts) {
+            Err(feature) => Ok(Err(format!("version 1 plugins take no layers with {feature}"))),
+            // SAFETY: the device is open and locked, and a lent description's pointers are valid.
+            Ok(layer) => {
+                self.check(|cost, text| unsafe { (table.check_layer)(self.handle().device, &layer, cost, text) })
             }
         }
+    }
+
+    pub fn check_sublayer(&self, part: &Lent<'_, sublayers::Sublayer>) -> Result<Result<sublayers::Cost, String>> {
+        let Table::BySublayer(table) = self.table else { unreachable!("version 1 is asked by layer") };
+        // SAFETY: as in `check_layer`.
+        self.check(|cost, text| unsafe { (table.check_sublayer)(self.handle().device, &part.value, cost, text) })
     }
 
     pub fn check_head(&self, head: &Lent<'_, abi::Head>) -> Result<Result<abi::Cost, String>> {

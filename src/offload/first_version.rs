@@ -31,8 +31,10 @@ pub fn layer(index: usize, parts: &[Lent<'_, sublayers::Sublayer>]) -> Result<ab
 }
 
 fn require_plain(sublayer: &sublayers::Sublayer) -> Result<(), Declined> {
-    let sublayers::Sublayer { norm, output_norm, output_scale, residual_scale, body: _, kind: _, index: _ } = *sublayer;
-    if !output_norm.weights.is_null() {
+    let sublayers::Sublayer { norm, output_norm, output_scale, residual_scale, body: _, kind, index: _ } = *sublayer;
+    if kind == sublayers::BODY_EXTENDED {
+        Err("sinks, biases or scales on their matrices, or unusual experts or activations")
+    } else if !output_norm.weights.is_null() {
         Err("post norms")
     } else if output_scale != 1.0 || residual_scale != 1.0 {
         Err("a scale of their own")

@@ -67,7 +67,7 @@ impl<'a> Lender<'a> {
         self.keep_all(vec![value])
     }
 
-    fn keep_all<T: 'static>(&mut self, values: Vec<T>) -> *const T {
+    pub fn keep_all<T: 'static>(&mut self, values: Vec<T>) -> *const T {
         let start = values.as_ptr();
         self.owned.push(Box::new(values));
         start

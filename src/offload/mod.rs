@@ -10,7 +10,7 @@ mod search;
 mod table;
 mod traffic;
 
-pub use device::{Device, LayerCost, Opening, Place};
+pub use device::{Device, Opening, Place};
 pub use device_state::DeviceState;
 pub use lend::{Lender, Lent, Pieces};
 pub use options::{HeadPlacement, OffloadOptions};

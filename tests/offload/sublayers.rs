@@ -40,6 +40,36 @@ fn the_host_runs_the_experts_that_a_device_has_no_room_for() {
     assert!(plugin.decode.unwrap().host_picks > 0 && report.faults.is_empty(), "{:?}", report.faults);
 }
 
+/// The mock declines gpt-oss's attention for its sinks, and no plugin is offered latent attention.
+#[test]
+fn a_device_takes_the_experts_of_a_layer_whose_attention_stays() {
+    let folder = second_mock(&[]);
+    for (name, why) in [("gpt-oss", "it has no sinks"), ("deepseek2", "latent attention")] {
+        let path = altered(&format!("oracle/{name}.gguf"), |parts| {
+            parts.metadata.insert(format!("{name}.expert_used_count"), 1_u32);
+            if name == "deepseek2" {
+                parts.metadata.insert("deepseek2.expert_group_count", 1_u32);
+                parts.metadata.insert("deepseek2.expert_weights_norm", true);
+                parts.metadata.insert("deepseek2.expert_weights_scale", 1.0_f32);
+            }
+            let is_idle = |part: &&mut Part| {
+                ["ffn_down.weight", "ffn_down_shexp.weight"].iter().any(|it| part.name.ends_with(it))
+            };
+            parts.tensors.iter_mut().filter(is_idle).for_each(|part| part.bytes.fill(0));
+        });
+        let (model, expected) = (within(&folder, &path, 10_000), on_cpu(&path));
+        assert!(logit_bits(&model, &ids(30)) == logit_bits(&expected, &ids(30)), "{name}");
+        assert!(model.take_traffic().unwrap().host_picks >= 30);
+        assert!(conversation(&model) == conversation(&expected), "{name}");
+
+        let report = model.dispatch_report().unwrap();
+        let line = &report.plugins.iter().find(|row| row.name == "mock").unwrap().reason;
+        ["holds 0 of", ", part of", why].into_iter().for_each(|part| assert_says(line, part));
+        let device_of = |name: &str| &report.tensors.iter().find(|row| row.name == name).unwrap().device;
+        assert_eq!([device_of("blk.1.attn_output.weight"), device_of("blk.1.ffn_gate_inp.weight")], ["cpu", "mock:0"]);
+    }
+}
+
 #[test]
 fn layers_that_do_not_fit_visit_the_device_only_in_long_passes() {
     let (folder, path) = (second_mock(&[]), five_layers(&[0, 1, 2, 3, 4]));

@@ -10,11 +10,15 @@ pub const PANEL_LAYOUT: u32 = 2;
 pub const OWN_CACHE: u32 = u32::MAX;
 pub const NOT_ON_HOST: u32 = u32::MAX;
 
+pub const CLAMPED: u32 = 2;
+pub const SQUARED_RELU: u32 = 3;
+
 pub const BODY_ATTENTION: u32 = 0;
 pub const BODY_DELTA: u32 = 1;
 pub const BODY_FFN: u32 = 2;
 pub const BODY_EXPERTS: u32 = 3;
 pub const BODY_LAYER_INPUT: u32 = 4;
+pub const BODY_EXTENDED: u32 = 5;
 
 pub const RESIDENT: u32 = 0;
 pub const SHARED: u32 = 1;
@@ -78,6 +82,37 @@ pub struct LayerInput {
     pub projection: Matrix,
     pub first: u32,
     pub row_length: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Finish {
+    pub scales: *const f32,
+    pub bias: *const f32,
+    pub matrix_id: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Routing {
+    pub preferences: *const f32,
+    pub sigmoid: u32,
+    pub normalised: u32,
+    pub groups: u32,
+    pub groups_used: u32,
+    pub scale: f32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Extended {
+    pub body: *const c_void,
+    pub finishes: *const Finish,
+    pub sinks: *const f32,
+    pub routing: *const Routing,
+    pub narrowing: *const Matrix,
+    pub kind: u32,
+    pub finish_count: u32,
 }
 
 #[derive(Clone, Copy)]

@@ -5,6 +5,7 @@
 
 use half::slice::HalfFloatSliceExt;
 
+pub use super::iq3::{iq3_s, iq3_xxs};
 pub use super::low_bits::{iq1_m, iq1_s, iq2_s, iq2_xs, iq2_xxs, q1_0, q2_0, tq1_0, tq2_0};
 use super::{dequantizer, f16_at, u32_at};
 use crate::TensorType;

@@ -10,7 +10,9 @@ fn iq3(d: f32, levels: [i8; 8], out: &mut [f32; 256], quad: impl Fn(usize) -> (u
     for (index, out) in out.chunks_exact_mut(4).enumerate() {
         let (entry, signs, scale) = quad(index);
         let sign = |at: usize| if signs >> (index % 2 * 4 + at) & 1 == 0 { 1 } else { -1 };
-        fill(out, |at| d * f32::from(2 * scale + 1) * f32::from(levels[usize::from(entry) >> (4 * at) & 15] * sign(at)));
+        fill(out, |at| {
+            d * f32::from(2 * scale + 1) * f32::from(levels[usize::from(entry) >> (4 * at) & 15] * sign(at))
+        });
     }
 }
 

@@ -10,7 +10,7 @@ struct Attend {
     const Part *parts;
     const float *rows;  // Each is `stride` long, and starts with the queries, each followed by any gate.
     const float *angles;
-    const float *query_bias, *key_bias, *value_bias, *query_norm, *key_norm;
+    const float *query_bias, *key_bias, *value_bias, *query_norm, *key_norm, *sinks;
     // For each row, head and slot: SIZE unnormalised values, the peak, the total, and two floats of padding.
     float *partials;
     u64 page_offset;  // Of this layer.
@@ -322,6 +322,7 @@ template <int SIZE, int BYTES, int Q> INLINE void attend_prompt(const Attend &jo
     int positions[Q];
     UNROLL for (int q = 0; q < Q; q++) {
         totals[q] = {{}, minus_infinity(), 0.0f};
+        if (job.sinks) totals[q].peak = job.sinks[kv_head * group + query_of(q) % group], totals[q].total = 1.0f;
         positions[q] = part.position + query_of(q) / group;
     }
     const int last_block = (part.position + min(tile + 4 * Q - 1, count - 1) / group) / KV_BLOCK;
@@ -370,6 +371,8 @@ template <int SIZE> INLINE void merge_heads(const Attend &job) {
     const int gate_at = (2 * head + 1) * SIZE + channel;
     float4 gates = job.gated ? *(const float4 *)(heads.row_of(row) + gate_at) : float4{};
     float sums[4] = {}, peak = minus_infinity(), total = 0.0f;
+    // A prompt's one slot has taken the sink in already.
+    if (job.sinks && job.slots) peak = job.sinks[head], total = 1.0f;
     // Several slots are read before the first is needed.
     constexpr int AHEAD = 8;
     for (int first = 0; first < slots; first += AHEAD) {

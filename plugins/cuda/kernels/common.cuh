@@ -113,14 +113,28 @@ INLINE float softplus(float x) {
     return fmaxf(x, 0.0f) + z * series;
 }
 
-// `value` times the gate's SiLU, or its GELU in the tanh form.
-INLINE float gated(float value, float gate, bool gelu) {
-    return value * times_sigmoid(gate, gelu ? gate * fmaf(gate * gate, 0.071354814f, 1.5957692f) : gate);
+// As the plugin interface numbers them.
+enum { SILU, GELU, CLAMPED, SQUARED_RELU };
+
+INLINE float activated(float x, int activation) {
+    if (activation == SQUARED_RELU) return x < 0.0f ? 0.0f : x * x;
+    if (activation == CLAMPED) x = 7.0f < x ? 7.0f : x;
+    const float slope = activation == GELU ? fmaf(x * x, 0.071354814f, 1.5957692f) : activation == CLAMPED ? 1.702f : 1.0f;
+    return times_sigmoid(x, x * slope);
 }
 
-INLINE float4 gated(float4 value, float4 gate, bool gelu) {
-    return {gated(value.x, gate.x, gelu), gated(value.y, gate.y, gelu), gated(value.z, gate.z, gelu),
-            gated(value.w, gate.w, gelu)};
+INLINE float gated(float value, float gate, int activation) {
+    if (activation == CLAMPED) value = (value < -7.0f ? -7.0f : 7.0f < value ? 7.0f : value) + 1.0f;
+    return value * activated(gate, activation);
+}
+
+INLINE float4 activated(float4 x, int activation) {
+    return {activated(x.x, activation), activated(x.y, activation), activated(x.z, activation), activated(x.w, activation)};
+}
+
+INLINE float4 gated(float4 value, float4 gate, int activation) {
+    return {gated(value.x, gate.x, activation), gated(value.y, gate.y, activation), gated(value.z, gate.z, activation),
+            gated(value.w, gate.w, activation)};
 }
 
 // Adds the products of four pairs of signed bytes. NVRTC 12.0 to 12.2 cannot link the intrinsic for this.

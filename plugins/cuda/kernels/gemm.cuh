@@ -200,12 +200,13 @@ template <int T> INLINE void gemm_block(const Product &job, const Segment &segme
             UNROLL for (int r = 0; r < 4; r++) {
                 int token = first_token + column / 2 * 8 + column % 2, row = 32 * panel + threadIdx.x / 4 + 8 * r;
                 if (token < span.end && row < segment.rows)
-                    visit(segment.out[(u64)token * job.out_stride + row], totals[r][column]);
+                    visit(segment.out[(u64)token * job.out_stride + row], totals[r][column], row);
             }
     };
+    if (!is_plain(segment)) each_output([&](float &, float &total, int row) { total = finished(job, segment, row, total); });
     // All the reads come first, so that they are in flight together.
-    if (job.add) each_output([](float &out, float &total) { total += out; });
-    each_output([](float &out, float &total) { out = total; });
+    if (job.add) each_output([](float &out, float &total, int) { total += out; });
+    each_output([](float &out, float &total, int) { out = total; });
 }
 
 template <int... TYPES> INLINE void gemm(const Product &job) {

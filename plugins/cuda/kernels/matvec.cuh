@@ -149,14 +149,18 @@ template <int T, bool GATED> INLINE void matvec_block(const Product &job, const 
             if (F::MINS) total = fmaf(result.w, result.z, total);
         }
     }
+    if (writes && !is_plain(segment)) total = finished(job, segment, out_row, total);
     if (writes) *out = job.add ? before + total : total;
     if constexpr (GATED) {
         __shared__ float4 totals[16];
-        if (first < TILES) ((float *)totals)[threadIdx.x] = total;
+        if (first < TILES) {
+            const Segment &own = job.segments[first / 2];
+            ((float *)totals)[threadIdx.x] = is_plain(own) ? total : finished(job, own, 32 * block + threadIdx.x % 32, total);
+        }
         __syncthreads();
         if (threadIdx.x < 8)
             store_input(job.hidden, slot, 32 * block + 4 * threadIdx.x,
-                        gated(totals[8 + threadIdx.x], totals[threadIdx.x], job.gelu));
+                        gated(totals[8 + threadIdx.x], totals[threadIdx.x], job.activation));
     }
 }
 

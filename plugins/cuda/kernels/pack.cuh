@@ -170,7 +170,7 @@ template <int T> INLINE void pack(const Pack &job) {
     pack_group<T>(job.panels + panel_bytes<T>(first_value), job.tiles[blockIdx.y], panel, group, job.depth);
 }
 
-// One of the three stacks of matrices that make up a mixture's experts.
+// One of the three stacks of matrices that make up a mixture's experts. Experts with no gate have no blocks in the first.
 struct Stack {
     const u8 *panels;  // In the host's pinned memory.
     u64 offset;        // Of its tiles within an expert's weights.

@@ -49,9 +49,9 @@ INLINE void normalize(const Normalize &job) {
 }
 
 struct Activate {
-    const float *gates, *values;
+    const float *gates, *values;  // With null values, the gates' activation is the result.
     Input out;
-    int gate_stride, value_stride, gelu, padding;
+    int gate_stride, value_stride, activation, padding;
 };
 
 INLINE void activate(const Activate &job) {
@@ -60,8 +60,9 @@ INLINE void activate(const Activate &job) {
     const int at = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
     if (at >= job.out.width) return;
     const float4 gates = *(const float4 *)(job.gates + (u64)blockIdx.x * job.gate_stride + at);
+    if (!job.values) return store_input(job.out, blockIdx.x, at, activated(gates, job.activation));
     const float4 values = *(const float4 *)(job.values + (u64)blockIdx.x * job.value_stride + at);
-    store_input(job.out, blockIdx.x, at, gated(values, gates, job.gelu));
+    store_input(job.out, blockIdx.x, at, gated(values, gates, job.activation));
 }
 
 // A sublayer's output is the sum of each row's picks, if it has any, and then `branch`.
@@ -71,7 +72,7 @@ struct Combine {
     const float *host_outputs;  // By pick, for those that the host ran.
     const float *branch;        // A dense body's or a shared expert's output, or null.
     const float *branch_gates;  // One for each row, whose sigmoid weighs the branch; or null.
-    float *residual;
+    float *residual;            // Or null, for `next` to be made from the output alone.
     Norm picks_norm, branch_norm, output_norm;
     // Unless it has no rows, `next` is made from the new residual, which spares the next sublayer a launch.
     Norm next_norm;
@@ -116,7 +117,7 @@ INLINE void combine(const Combine &job) {
     const int own = min(4 * (int)threadIdx.x, width - 4);
     const float4 own_weights = weighs_next ? four(job.next_norm.weights, own) : float4{};
     await_previous();
-    const float4 own_residual = own == 4 * threadIdx.x ? four(job.residual + row * width, own) : float4{};
+    const float4 own_residual = job.residual && own == 4 * threadIdx.x ? four(job.residual + row * width, own) : float4{};
 
     each([&](int at) {
         float4 sum = job.used ? float4{} : four(job.branch + row * width, at);
@@ -138,7 +139,7 @@ INLINE void combine(const Combine &job) {
         each([&](int at) { four(sums, at) = fma4(four(branch, at), weight, four(sums, at)); });
     }
     apply(job.output_norm, sums);
-    each([&](int at) {
+    if (job.residual) each([&](int at) {
         const float4 before = at == own ? own_residual : four(job.residual + row * width, at);
         const float4 sum = fma4(four(sums, at), job.output_scale, before);
         const float scale = job.residual_scale;

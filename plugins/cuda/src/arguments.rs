@@ -36,15 +36,15 @@ structures! {
     Stack { panels: Address; offset: u64; panels_in_expert, depth, first_block, padding: u32; }
     Fetch { stacks: [Stack; 3]; experts, room: Address; expert_bytes: u64; }
     Convert { pieces: [Address; MOST_PIECES]; stored: Address; to_stored, positions, heads, value_heads: u32; }
-    Segment { tiles, out: Address; rows, ty, first_block, padding: u32; }
+    Segment { tiles, out, scales, bias: Address; rows, ty, first_block, padding: u32; }
     Product {
         segments: [Segment; 4];
         input, hidden: Input;
-        routes: Address;
-        picks_for_input, routes_are_new, out_stride, add, gelu, padding: u32;
+        routes, experts: Address;
+        picks_for_input, routes_are_new, out_stride, add, activation, padding: u32;
     }
     Normalize { rows, picks: Address; norm: Norm; out: Input; }
-    Activate { gates, values: Address; out: Input; gate_stride, value_stride, gelu, padding: u32; }
+    Activate { gates, values: Address; out: Input; gate_stride, value_stride, activation, padding: u32; }
     Combine {
         picks, outputs, host_outputs, branch, branch_gates, residual: Address;
         picks_norm, branch_norm, output_norm, next_norm: Norm;
@@ -52,18 +52,21 @@ structures! {
         used, width: u32;
         output_scale, residual_scale: f32;
     }
+    Rule { preferences: Address; sigmoid, normalised, groups, groups_used: u32; scale: f32; padding: u32; }
     Route {
-        scores, scales, table, first: Address;
+        scores, scales: Address;
+        rule: Rule;
+        table, first: Address;
         expert_bytes: u64;
         picks, experts_of_picks, residual, host_rows, host_picks, room, fetched_experts: Address;
         fetched_misses, experts, used, width: u32;
     }
     Sort {
-        picks, experts_of_picks, tokens_of_slots, batches: Address;
+        picks, experts_of_picks, tokens_of_slots, batches, experts_of_batches: Address;
         experts, used, count, batch_slots, most_batches, padding: u32;
     }
     Attend {
-        parts, rows, angles, query_bias, key_bias, value_bias, query_norm, key_norm, partials: Address;
+        parts, rows, angles, query_bias, key_bias, value_bias, query_norm, key_norm, sinks, partials: Address;
         page_offset: u64;
         out: Input;
         heads, kv_heads, rotated, adjacent_pairs, gated, slots, stride, keys_at, values_at, window: u32;

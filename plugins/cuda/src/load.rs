@@ -144,7 +144,7 @@ impl Device {
             Place::Resident | Place::Shared => self.send_now(&sources, &[(0, matrices_at)])?,
         }
         if let Body::Experts(experts) = &mut sublayer.body {
-            let routed = experts.routed.matrices().map(source);
+            let routed = Vec::from_iter(experts.routed.matrices().into_iter().map(source));
             self.provide_packers(&routed)?;
             if place == Place::Resident {
                 let memory = self.gpu.allocate(experts.count * experts.expert_bytes)?;

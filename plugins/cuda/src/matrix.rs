@@ -77,6 +77,9 @@ pub struct Matrix {
     pub depth: usize,
     /// For weights that move, an offset from where they are put.
     pub tiles: Address,
+    /// For each expert, what its products are multiplied by, and what is then added to them. Either may be 0.
+    pub scales: Address,
+    pub bias: Address,
 }
 
 impl Matrix {
@@ -84,7 +87,15 @@ impl Matrix {
         let ty = Type::all().find(|ty| ty.in_file().id() == matrix.r#type);
         let ty =
             ty.ok_or_else(|| Failure(abi::DECLINED, format!("it has no kernels for tensor type {}", matrix.r#type)))?;
-        Ok(Self { id: matrix.id, ty, rows: matrix.rows as usize, depth: matrix.depth as usize, tiles: 0 })
+        Ok(Self {
+            id: matrix.id,
+            ty,
+            rows: matrix.rows as usize,
+            depth: matrix.depth as usize,
+            tiles: 0,
+            scales: 0,
+            bias: 0,
+        })
     }
 
     pub fn panels(&self) -> usize {

@@ -1,9 +1,12 @@
 //! Reads the host's description of a sublayer: declines what there are no kernels for, and lays out the rest.
 
-use crate::arguments::{Attend, DELTA_CHUNK, MOST_USED, Norm, Recur};
+use std::mem::take;
+use std::{ptr, slice};
+
+use crate::arguments::{Attend, DELTA_CHUNK, MOST_USED, Norm, Recur, Rule};
 use crate::driver::Address;
 use crate::kernel::{attention_shared_bytes, matvec_shared_bytes};
-use crate::matrix::{ALIGNMENT, Matrix};
+use crate::matrix::{ALIGNMENT, Matrix, PANEL_ROWS};
 use crate::sublayer::{Attention, Body, Delta, Experts, Ffn, Head, Home, LayerInput, Limits, Place, Sublayer};
 use crate::{Failure, Result, abi, sublayers};
 
@@ -21,6 +24,8 @@ const SHARED_SLACK: usize = 1024;
 pub struct Reader<'a> {
     limits: &'a Limits,
     vectors_at: Address,
+    /// Those of the sublayer that is being read.
+    finishes: &'a [sublayers::Finish],
     /// Norms, biases and taps, each with its address.
     pub vectors: Vec<(Address, &'a [f32])>,
     pub vector_bytes: usize,
@@ -40,7 +45,15 @@ fn require_head(size: u32, largest: u32) -> Result<()> {
 impl<'a> Reader<'a> {
     /// A first reading, with any address that is not 0, tells how much memory the second needs at `vectors_at`.
     pub fn new(limits: &'a Limits, vectors_at: Address) -> Self {
-        Self { limits, vectors_at, vectors: Vec::new(), vector_bytes: 0, matrices: Vec::new(), matrix_bytes: 0 }
+        Self {
+            limits,
+            vectors_at,
+            finishes: &[],
+            vectors: Vec::new(),
+            vector_bytes: 0,
+            matrices: Vec::new(),
+            matrix_bytes: 0,
+        }
     }
 
     fn require_shared(&self, bytes: usize, what: impl FnOnce() -> String) -> Result<()> {
@@ -54,7 +67,7 @@ impl<'a> Reader<'a> {
         }
         // SAFETY: each caller gives the length that the header does.
         let (address, values) =
-            (self.vectors_at + self.vector_bytes as u64, unsafe { std::slice::from_raw_parts(values, count as usize) });
+            (self.vectors_at + self.vector_bytes as u64, unsafe { slice::from_raw_parts(values, count as usize) });
         self.vector_bytes += size_of_val(values).next_multiple_of(ALIGNMENT);
         self.vectors.push((address, values));
         address
@@ -70,13 +83,23 @@ impl<'a> Reader<'a> {
     }
 
     fn matrix(&mut self, described: &abi::Matrix) -> Result<Matrix> {
-        let matrix = Matrix { tiles: self.matrix_bytes as u64, ..Matrix::of(described)? };
+        self.first_of_stack(described, 1)
+    }
+
+    fn first_of_stack(&mut self, described: &abi::Matrix, experts: u32) -> Result<Matrix> {
+        let mut matrix = Matrix { tiles: self.matrix_bytes as u64, ..Matrix::of(described)? };
         let what = || format!("a matrix of {} by {}", matrix.depth, matrix.rows);
         require(described.rows <= MOST_ROWS, || format!("{} is too tall", what()))?;
         self.require_shared(
             matvec_shared_bytes(matrix.depth, if matrix.depth == self.limits.width { 4 } else { 1 }),
             what,
         )?;
+        if let Some(finish) = self.finishes.iter().find(|finish| finish.matrix_id == matrix.id) {
+            let biases = experts * (matrix.panels() * PANEL_ROWS) as u32;
+            // SAFETY: the finishes are those that `sublayer` was given, and each length is the one that the header gives.
+            (matrix.scales, matrix.bias) =
+                unsafe { (self.floats(finish.scales, experts), self.floats(finish.bias, biases)) };
+        }
         self.matrix_bytes += matrix.bytes();
         self.matrices.push(matrix);
         Ok(matrix)
@@ -103,11 +126,27 @@ impl<'a> Reader<'a> {
         self.require_shared(2 * self.limits.width * size_of::<f32>(), || "a row of the residual".to_owned())?;
         // SAFETY: by the caller's promise, `body` points at the structure that `kind` names.
         unsafe {
+            let plain = sublayers::Extended {
+                body,
+                kind,
+                finishes: self.finishes.as_ptr(),
+                finish_count: 0,
+                sinks: ptr::null(),
+                routing: ptr::null(),
+                narrowing: ptr::null(),
+            };
+            let sublayers::Extended { body, kind, finishes, finish_count, sinks, routing, narrowing } =
+                if kind == sublayers::BODY_EXTENDED { *body.cast() } else { plain };
+            self.finishes = slice::from_raw_parts(finishes, finish_count as usize);
             let body = match kind {
-                sublayers::BODY_ATTENTION => Body::Attention(self.attention(&*body.cast())?),
+                sublayers::BODY_ATTENTION => Body::Attention(self.attention(&*body.cast(), sinks)?),
                 sublayers::BODY_DELTA => Body::Delta(self.delta(&*body.cast())?),
-                sublayers::BODY_FFN => Body::Ffn(self.ffn(&*body.cast())?),
-                sublayers::BODY_EXPERTS => Body::Experts(Box::new(self.experts(&*body.cast())?)),
+                sublayers::BODY_FFN => Body::Ffn(self.ffn(&*body.cast(), 1)?),
+                sublayers::BODY_EXPERTS => Body::Experts(Box::new(self.experts(
+                    &*body.cast(),
+                    routing.as_ref(),
+                    narrowing.cast::<[_; 2]>().as_ref(),
+                )?)),
                 sublayers::BODY_LAYER_INPUT => Body::LayerInput(self.layer_input(&*body.cast())?),
                 _ => return Err(Failure(abi::DECLINED, "it is older than this kind of sublayer".to_owned())),
             };
@@ -125,7 +164,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    unsafe fn attention(&mut self, described: &sublayers::Attention) -> Result<Attention> {
+    unsafe fn attention(&mut self, described: &sublayers::Attention, sinks: *const f32) -> Result<Attention> {
         let sublayers::Attention { common: it, cache_of, value_epsilon } = *described;
         require_head(it.head_size, LARGEST_HEAD)?;
         // SAFETY: each length is the one that the header gives.
@@ -136,6 +175,7 @@ impl<'a> Reader<'a> {
                 value_bias: self.floats(it.value_bias, it.key.rows),
                 query_norm: self.floats(it.query_norm.weights, it.head_size),
                 key_norm: self.floats(it.key_norm.weights, it.head_size),
+                sinks: self.floats(sinks, it.heads),
                 heads: it.heads,
                 kv_heads: it.kv_heads,
                 rotated: it.rotated,
@@ -187,18 +227,40 @@ impl<'a> Reader<'a> {
         Ok(Delta { inputs, output, job, size: it.head_size as usize, taps: it.taps as usize })
     }
 
-    fn ffn(&mut self, it: &sublayers::Ffn) -> Result<Ffn> {
-        require([abi::SILU, abi::GELU].contains(&it.activation), || "its FFN has only SiLU and GELU".to_owned())?;
-        let gate_up = [self.matrix(&it.gate)?, self.matrix(&it.up)?];
-        Ok(Ffn { gate_up, down: self.matrix(&it.down)?, gelu: it.activation == abi::GELU })
+    fn ffn(&mut self, it: &sublayers::Ffn, experts: u32) -> Result<Ffn> {
+        require(it.activation <= sublayers::SQUARED_RELU, || "it is older than this FFN's activation".to_owned())?;
+        let inputs = [&it.gate, &it.up].into_iter().filter(|matrix| matrix.rows > 0);
+        let inputs = inputs.map(|matrix| self.first_of_stack(matrix, experts)).collect::<Result<_>>()?;
+        Ok(Ffn { inputs, down: self.first_of_stack(&it.down, experts)?, activation: it.activation })
     }
 
-    unsafe fn experts(&mut self, it: &sublayers::Experts) -> Result<Experts> {
+    unsafe fn rule(&mut self, routing: Option<&sublayers::Routing>, experts: u32) -> Rule {
+        let Some(&sublayers::Routing { preferences, sigmoid, normalised, groups, groups_used, scale }) = routing else {
+            return Rule { normalised: 1, scale: 1.0, ..Rule::default() };
+        };
+        // SAFETY: there is a preference for each expert, or none.
+        let preferences = unsafe { self.floats(preferences, experts) };
+        Rule { preferences, sigmoid, normalised, groups, groups_used, scale, padding: 0 }
+    }
+
+    unsafe fn experts(
+        &mut self,
+        it: &sublayers::Experts,
+        routing: Option<&sublayers::Routing>,
+        narrowing: Option<&[abi::Matrix; 2]>,
+    ) -> Result<Experts> {
         require(it.count <= MOST_EXPERTS && it.used as usize <= MOST_USED, || {
             format!("it routes to at most {MOST_USED} of at most {MOST_EXPERTS} experts")
         })?;
-        let mut one_expert = Reader::new(self.limits, 0);
-        let routed = one_expert.ffn(&it.routed)?;
+        // These are read first, so that their offsets count from one expert's weights. They are kept apart from the rest.
+        let (routed, expert_bytes) = (self.ffn(&it.routed, it.count)?, take(&mut self.matrix_bytes));
+        self.matrices.clear();
+        let norms = [it.router_norm, it.routed_input_norm, it.routed_output_norm, it.shared_output_norm];
+        let adds_plainly = it.shared_gate.is_null() && norms.iter().all(|norm| norm.weights.is_null());
+        require(narrowing.is_none() || adds_plainly && routed.down.rows <= self.limits.width, || {
+            "its narrowed experts have no norms, no gate on the shared one, and at most the residual's width".to_owned()
+        })?;
+        let narrowing = narrowing.map(|[before, after]| Ok([self.matrix(before)?, self.matrix(after)?])).transpose()?;
         // SAFETY: the pointers are null or valid, and each length is the one that the header gives.
         unsafe {
             let mut own_norm = |norm| Some(self.row_norm(norm)).filter(|norm| norm.weights != 0);
@@ -209,11 +271,13 @@ impl<'a> Reader<'a> {
                 shared_output_norm: self.row_norm(&it.shared_output_norm),
                 router: self.matrix(&it.router)?,
                 routed,
-                expert_bytes: one_expert.matrix_bytes,
+                narrowing,
+                expert_bytes,
+                rule: self.rule(routing, it.count),
                 first: 0,
                 fetching: None,
                 scales: self.floats(it.scales, it.count),
-                shared: it.shared.as_ref().map(|shared| self.ffn(shared)).transpose()?,
+                shared: it.shared.as_ref().map(|shared| self.ffn(shared, 1)).transpose()?,
                 shared_gate: it.shared_gate.as_ref().map(|gate| self.matrix(gate)).transpose()?,
                 count: it.count as usize,
                 used: it.used as usize,

@@ -1,6 +1,6 @@
 //! Sublayers and the head as the planner sees them: shapes, and addresses on the device.
 
-use crate::arguments::{Attend, KV_BLOCK, Norm, Recur};
+use crate::arguments::{Attend, KV_BLOCK, Norm, Recur, Rule};
 use crate::driver::Address;
 use crate::experts::Fetching;
 use crate::matrix::Matrix;
@@ -75,13 +75,17 @@ pub struct Delta {
 }
 
 pub struct Ffn {
-    pub gate_up: [Matrix; 2],
+    /// The gate, if there is one, and then the up matrix.
+    pub inputs: Vec<Matrix>,
     pub down: Matrix,
-    pub gelu: bool,
+    pub activation: u32,
 }
 
 pub struct Experts {
     pub router: Matrix,
+    pub rule: Rule,
+    /// The matrices before the routed experts and after their sum.
+    pub narrowing: Option<[Matrix; 2]>,
     /// The offsets count from one expert's weights.
     pub routed: Ffn,
     pub expert_bytes: usize,
@@ -162,7 +166,7 @@ impl Delta {
 }
 
 impl Ffn {
-    pub fn matrices(&self) -> [Matrix; 3] {
-        [self.gate_up[0], self.gate_up[1], self.down]
+    pub fn matrices(&self) -> Vec<Matrix> {
+        [&self.inputs[..], &[self.down]].concat()
     }
 }

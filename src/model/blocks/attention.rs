@@ -290,9 +290,7 @@ impl Body for Attention {
             normalises_queries_and_keys: _,
             normalises_values: _,
         } = *spec;
-        if sinks.is_some() {
-            return Err("attention sinks");
-        }
+        lending.extras.sinks = sinks.as_deref();
         if query_growth.is_some() {
             return Err("queries that grow with their position");
         }

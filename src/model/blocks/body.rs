@@ -80,11 +80,15 @@ pub trait Routed {
     /// How many there are, and how many each token goes through.
     fn count_and_used(&self) -> (usize, usize);
 
+    /// The length of their input and their output.
+    fn width(&self) -> usize;
+
     /// How many of the body's last matrices they are.
     fn matrix_count(&self) -> usize;
 
-    /// Gives each slot of the routing its expert's output. `norm` is the sublayer's.
-    fn run(&self, work: &mut RoutedWork<'_>, residual: &[f32], norm: Option<&Norm>);
+    /// Gives each slot of the routing its expert's output. `rows` are the residual's, unless they have been narrowed, and
+    /// `norm` is the sublayer's.
+    fn run(&self, work: &mut RoutedWork<'_>, rows: &[f32], norm: Option<&Norm>);
 }
 
 /// What a body is told of the sublayer around it.

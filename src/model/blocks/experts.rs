@@ -12,7 +12,7 @@ use crate::model::lending::{Declined, Lending, LentBody};
 use crate::model::loader::{Loader, Norm, copy_row};
 use crate::model::packing::ExpertCache;
 use crate::model::pass::{Memory, Pass};
-use crate::model::router::{Router, RouterSpec};
+use crate::model::router::{Router, RouterSpec, Shares};
 use crate::model::routing::RoutedWork;
 use crate::offload::sublayers;
 
@@ -178,21 +178,25 @@ impl Body for Experts {
         }
         self.route(cpu, memory);
         let Memory { residual, wide, input, hidden, routing, .. } = memory;
-        let (rows, norm) = if self.narrowing.is_some() { (wide, None) } else { (residual, site.norm) };
-        self.run(&mut RoutedWork { cpu, input, hidden, routing }, rows, norm);
+        let rows = if self.narrowing.is_some() { wide } else { residual };
+        self.run(&mut RoutedWork { cpu, input, hidden, routing }, rows, site.norm);
         self.sum(cpu, memory);
         Output::Rows
     }
 
     fn lend<'a>(&'a self, lending: &mut Lending<'a>) -> Result<LentBody, Declined> {
         let Self { scorer, router, narrowing, routed, cache: _, shared, shared_gate, branch_norms } = self;
-        if !router.ranks_by_score() {
-            return Err("experts that are not weighed by the softmax of their scores");
-        }
-        if narrowing.is_some() {
-            return Err("experts that are narrower than the residual");
-        }
-        let Router { spec: RouterSpec { count, used, .. }, preferences: _, scales } = router;
+        lending.extras.narrowing = narrowing.as_ref().map(|both| both.each_ref().map(|matrix| lending.matrix(matrix)));
+        let Router { spec, preferences, scales } = router;
+        let RouterSpec { count, used, shares, normalised, scale, groups, groups_used } = *spec;
+        lending.extras.routing = (!router.ranks_by_score()).then(|| sublayers::Routing {
+            preferences: lending.floats(preferences.as_deref()),
+            sigmoid: (shares == Shares::Sigmoid).into(),
+            normalised: normalised.into(),
+            groups: groups as u32,
+            groups_used: groups_used as u32,
+            scale,
+        });
         let [router_norm, routed_input_norm, routed_output_norm, shared_output_norm] = match branch_norms {
             Some(BranchNorms { router, routed_input, routed_output, shared_output }) => {
                 [router, routed_input, routed_output, shared_output].map(|norm| lending.norm(Some(norm)))
@@ -200,14 +204,14 @@ impl Body for Experts {
             None => [lending.norm(None); 4],
         };
         let stride = |matrix: &Matrix| (matrix.tensor().bytes().len() / matrix.experts()) as u64;
-        let mut strides = routed.inputs().map(stride);
+        let mut strides = routed.inputs().map(stride).rev();
         let shared = shared.as_ref().map(|shared| shared.describe(lending)).transpose()?;
         let shared_gate = shared_gate.as_ref().map(|gate| lending.matrix(gate));
         let experts = sublayers::Experts {
             router: lending.matrix(scorer),
             routed: routed.describe(lending)?,
-            gate_stride: strides.next().unwrap_or(0),
             up_stride: strides.next().unwrap_or(0),
+            gate_stride: strides.next().unwrap_or(0),
             down_stride: stride(&routed.down),
             scales: lending.floats(scales.as_deref()),
             shared: shared.map_or(ptr::null(), |shared| lending.lender.keep(shared)),
@@ -216,8 +220,8 @@ impl Body for Experts {
             routed_input_norm,
             routed_output_norm,
             shared_output_norm,
-            count: *count as u32,
-            used: *used as u32,
+            count: count as u32,
+            used: used as u32,
         };
         Ok(lending.body(sublayers::BODY_EXPERTS, experts))
     }
@@ -232,14 +236,19 @@ impl Routed for Experts {
         (self.router.spec.count, self.router.spec.used)
     }
 
+    fn width(&self) -> usize {
+        self.routed.down.rows()
+    }
+
     fn matrix_count(&self) -> usize {
         self.routed.matrices().len()
     }
 
     /// The input is made again, with a row for each slot, since the kernels want an expert's tokens side by side.
-    fn run(&self, work: &mut RoutedWork<'_>, residual: &[f32], norm: Option<&Norm>) {
+    fn run(&self, work: &mut RoutedWork<'_>, rows: &[f32], norm: Option<&Norm>) {
         let RoutedWork { cpu, input, hidden, routing } = work;
-        let (floats, norm) = (cpu.floats(), self.branch_norms.as_ref().map(|norms| &norms.routed_input).or(norm));
+        let norm = self.branch_norms.as_ref().map(|norms| &norms.routed_input).or(norm);
+        let (floats, norm) = (cpu.floats(), norm.filter(|_| self.narrowing.is_none()));
         if !self.routed.down.is_packed() {
             cpu.enter("experts_fetch");
             let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
@@ -247,7 +256,7 @@ impl Routed for Experts {
         }
         cpu.enter("experts_gate_up");
         input.reset_by_expert(self.routed.down.rows(), routing.slots_by_expert(), self.routed.input_forms());
-        cpu.fill(input, |slot, out| copy_row(floats, residual, routing.token_of(slot), norm, out));
+        cpu.fill(input, |slot, out| copy_row(floats, rows, routing.token_of(slot), norm, out));
         self.routed.expand(cpu, input, hidden);
         cpu.enter("experts_down");
         cpu.project(hidden, Write::Replace, [(Some(&self.routed.down), &mut routing.outputs)]);

@@ -76,7 +76,7 @@ pub struct Ffn {
 
 impl Ffn {
     /// The matrices that read the input.
-    pub fn inputs(&self) -> impl Iterator<Item = &Matrix> {
+    pub fn inputs(&self) -> impl DoubleEndedIterator<Item = &Matrix> {
         self.gate.iter().chain([&self.up])
     }
 
@@ -98,12 +98,13 @@ impl Ffn {
         let activation = match activation {
             Activation::Silu => abi::SILU,
             Activation::Gelu => abi::GELU,
-            Activation::Sigmoid | Activation::ExactGelu | Activation::SquaredRelu | Activation::Clamped => {
-                return Err("an FFN with another activation than SiLU or GELU");
-            }
+            Activation::Clamped => sublayers::CLAMPED,
+            Activation::SquaredRelu => sublayers::SQUARED_RELU,
+            Activation::Sigmoid | Activation::ExactGelu => return Err("a sigmoid or an exact GELU in their FFN"),
         };
+        lending.extras.has_unusual_ffn |= gate.is_none() || ![abi::SILU, abi::GELU].contains(&activation);
         Ok(sublayers::Ffn {
-            gate: lending.matrix(gate.as_ref().ok_or("an FFN with no gate")?),
+            gate: lending.optional_matrix(gate.as_ref()),
             up: lending.matrix(up),
             down: lending.matrix(down),
             activation,

@@ -77,7 +77,7 @@ impl Draft {
     ) -> Result<Option<Self>> {
         let mut load = |source: &Gguf| -> Result<Option<Self>> {
             let Some(mut draft) = Self::open(source, (file, model), options, dispatch)? else { return Ok(None) };
-            if !draft.borrowed.iter().all(|&sublayer| placement.lets_host_read(model.layer_of(sublayer))) {
+            if !draft.borrowed.iter().all(|&sublayer| placement.lets_host_read(sublayer)) {
                 return Err(Error::Unsupported("the draft blocks read caches that this plugin keeps to itself".into()));
             }
             let mut matrices = draft.matrices_mut();
@@ -182,8 +182,7 @@ impl Draft {
 
     /// The most that it adds to a sequence of `tokens`.
     pub fn state_bytes(&self, (model, placement): (&Network, &Placement), options: &LoadOptions, tokens: usize) -> u64 {
-        let mirrored =
-            self.borrowed.iter().filter(|&&sublayer| !placement.keeps_state_on_host(model.layer_of(sublayer)));
+        let mirrored = self.borrowed.iter().filter(|&&sublayer| !placement.keeps_state_on_host(sublayer));
         let sublayers = self.network.sublayers().chain(mirrored.map(|&sublayer| model.sublayer(sublayer)));
         let caches: u64 = sublayers.map(|it| it.body.state_bytes(tokens, options.batch, options.kv_type)).sum();
         caches + (tokens.min(options.batch + MOST_WAITING_ROWS) * model.width * size_of::<f32>()) as u64

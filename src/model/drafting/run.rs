@@ -174,8 +174,7 @@ impl Model {
         cpu.end_pass();
         guessed?;
         // A fork of the host's cache would make the next pass copy a page.
-        let on_host =
-            draft.borrowed.iter().filter(|&&it| self.placement.keeps_state_on_host(self.network.layer_of(it)));
+        let on_host = draft.borrowed.iter().filter(|&&it| self.placement.keeps_state_on_host(it));
         on_host.for_each(|&sublayer| ahead.own.states[sublayer] = None);
         sequence.lookahead = Some(ahead);
         Ok(())

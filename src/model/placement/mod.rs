@@ -1,4 +1,4 @@
-//! Which layers, and whether the head, are on a plugin's device; and how they get there and run.
+//! Which sublayers, and whether the head, are on a plugin's device; and how they get there and run.
 
 mod described;
 mod on_device;
@@ -26,12 +26,12 @@ use crate::offload::{Device, Place, Survey};
 #[derive(Default)]
 pub struct Placement {
     pub device: Option<Arc<Device>>,
-    /// The layers that the device runs in some or all passes.
-    layers: BTreeMap<usize, Lodger>,
+    /// The sublayers that the device runs in some or all passes.
+    lodgers: BTreeMap<usize, Lodger>,
     /// A pass of at least this many rows takes the visitors to the device.
     pub streams_from: Option<usize>,
     pub head: bool,
-    /// Why a layer stayed on the host, or only visits.
+    /// Why a sublayer stayed on the host, or only visits.
     kept: BTreeMap<usize, String>,
     /// Why the head is where it is.
     head_reason: String,
@@ -50,10 +50,10 @@ impl Placement {
     pub fn place_of(&self, owner: Owner) -> Option<Place> {
         match owner {
             Owner::Embedding => None,
-            Owner::Layer(layer) => {
-                self.layers.get(&layer).map(|it| if it.place == Place::Visitor { it.place } else { Place::Resident })
+            Owner::Sublayer(index) => {
+                self.lodgers.get(&index).map(|it| if it.place == Place::Visitor { it.place } else { Place::Resident })
             }
-            Owner::Experts(layer) => self.layers.get(&layer).map(|it| it.place),
+            Owner::Experts(index) => self.lodgers.get(&index).map(|it| it.place),
             Owner::Head => self.head.then_some(Place::Resident),
         }
     }
@@ -63,37 +63,46 @@ impl Placement {
         self.place_of(owner) == Some(Place::Resident)
     }
 
-    pub fn keeps_state_on_host(&self, layer: usize) -> bool {
-        !self.is_on_device(Owner::Layer(layer))
+    pub fn keeps_state_on_host(&self, sublayer: usize) -> bool {
+        !self.is_on_device(Owner::Sublayer(sublayer))
     }
 
-    /// Whether the host has the layer's state, or can get a copy of it.
-    pub fn lets_host_read(&self, layer: usize) -> bool {
-        self.keeps_state_on_host(layer) || self.device.as_ref().is_some_and(|device| device.takes_sublayers())
+    /// Whether the host has the sublayer's state, or can get a copy of it.
+    pub fn lets_host_read(&self, sublayer: usize) -> bool {
+        self.keeps_state_on_host(sublayer) || self.device.as_ref().is_some_and(|device| device.takes_sublayers())
     }
 
     fn count(&self, place: Place) -> usize {
-        self.layers.values().filter(|lodger| lodger.place == place).count()
+        self.lodgers.values().filter(|lodger| lodger.place == place).count()
     }
 
     /// Whether long passes send weights to the device.
     pub fn streams(&self) -> bool {
-        self.count(Place::Resident) < self.layers.len()
+        self.count(Place::Resident) < self.lodgers.len()
     }
 
-    /// The layers from `first` on that a pass of `rows` takes to the device in one trip, which may be none.
-    pub fn run_from(&self, first: usize, rows: usize) -> Range<usize> {
+    /// Whether a pass of `rows` takes the sublayer to the device.
+    fn goes(&self, sublayer: usize, rows: usize) -> bool {
         let visitors_go = self.streams_from.is_some_and(|least| rows >= least);
-        let goes = |layer: &usize| self.layers.get(layer).is_some_and(|it| visitors_go || it.place != Place::Visitor);
-        first..first + (first..).take_while(goes).count()
+        self.lodgers.get(&sublayer).is_some_and(|it| visitors_go || it.place != Place::Visitor)
     }
 
-    /// Why `owner` is where it is; empty if no plugin was tried, or a layer was taken.
+    /// The sublayers from `first` on that a pass of `rows` takes to the device in one trip, which may be none.
+    pub fn run_from(&self, first: usize, rows: usize) -> Range<usize> {
+        first..first + (first..).take_while(|&sublayer| self.goes(sublayer, rows)).count()
+    }
+
+    /// The last sublayer that a pass of `rows` takes to the device.
+    pub fn last_to_go(&self, rows: usize) -> Option<usize> {
+        self.lodgers.keys().copied().rfind(|&sublayer| self.goes(sublayer, rows))
+    }
+
+    /// Why `owner` is where it is; empty if no plugin was tried, or a sublayer was taken.
     pub fn reason(&self, owner: Owner) -> &str {
         match owner {
             Owner::Embedding => "",
             Owner::Experts(_) if self.place_of(owner) == Some(Place::Shared) => "shared by the device and the CPU",
-            Owner::Layer(layer) | Owner::Experts(layer) => self.kept.get(&layer).map_or("", String::as_str),
+            Owner::Sublayer(index) | Owner::Experts(index) => self.kept.get(&index).map_or("", String::as_str),
             Owner::Head => &self.head_reason,
         }
     }
@@ -104,21 +113,19 @@ impl Placement {
 
     /// Those whose states the host keeps.
     pub fn host_sublayers<'a>(&self, network: &'a Network) -> impl Iterator<Item = &'a Sublayer> {
-        let layers = network.layers.iter().enumerate();
-        layers.filter(|&(index, _)| !self.is_on_device(Owner::Layer(index))).flat_map(|(_, layer)| layer)
+        network.sublayers().filter(|sublayer| self.keeps_state_on_host(sublayer.index))
     }
 
     /// Each sublayer's state in an empty sequence.
     pub fn empty_states(&self, network: &Network, blanks: &mut Blanks) -> Vec<Option<Box<dyn State>>> {
-        let state = |sublayer: &Sublayer| {
-            let layer = network.layer_of(sublayer.index);
-            match self.device.as_ref().filter(|_| self.is_on_device(Owner::Layer(layer))) {
+        let state =
+            |sublayer: &Sublayer| match self.device.as_ref().filter(|_| !self.keeps_state_on_host(sublayer.index)) {
                 None => sublayer.body.empty_state(blanks),
                 Some(device) => {
-                    Some(Box::new(OnDevice::new(device, sublayer, self.layers[&layer].token_bytes, blanks)?) as _)
+                    Some(Box::new(OnDevice::new(device, sublayer, self.lodgers[&sublayer.index].token_bytes, blanks)?)
+                        as _)
                 }
-            }
-        };
+            };
         network.sublayers().map(state).collect()
     }
 }

@@ -25,7 +25,7 @@ pub struct OnDevice {
 }
 
 impl OnDevice {
-    /// `None` if the sublayer keeps no state. `token_bytes` is the plugin's figure for the whole layer.
+    /// `None` if the sublayer keeps no state. `token_bytes` is the plugin's own figure.
     pub fn new(device: &Arc<Device>, sublayer: &Sublayer, token_bytes: u64, blanks: &mut Blanks) -> Option<Self> {
         let [empty, one_block] =
             [0, KV_BLOCK].map(|tokens| sublayer.body.state_bytes(tokens, KV_BLOCK, blanks.kv_type));

@@ -83,7 +83,7 @@ impl Placer<'_> {
                 Ok(()) => {
                     let mut placement = plan.placement;
                     summary::announce(self.network, &placement, &device, row);
-                    placement.device = (placement.head || !placement.layers.is_empty()).then(|| Arc::new(device));
+                    placement.device = (placement.head || !placement.lodgers.is_empty()).then(|| Arc::new(device));
                     return Ok((placement, budget));
                 }
                 // The plugin's estimate was low, or another program took memory meanwhile.
@@ -110,7 +110,7 @@ impl Placer<'_> {
 
     fn budget(&self, plan: &Plan, device: &Device, options: &LoadOptions, free: u64) -> Result<Budget> {
         let mut budget = memory::budget(self.network, &plan.placement, options, self.free)?;
-        if !plan.placement.layers.is_empty() {
+        if !plan.placement.lodgers.is_empty() {
             // Sequences take their memory from a cache of experts, which should keep half even when one is full.
             let share = if plan.placement.count(Place::Shared) > 0 { 2 } else { 1 };
             let longest = (plan.load.context_within(free) / share).max(plan.context);
@@ -153,7 +153,9 @@ impl Placer<'_> {
     }
 
     fn load_runs(&self, device: &mut Device, placement: &Placement, context: usize) -> Result<(), Refusal> {
-        let (network, layers) = (&*self.network, Vec::from_iter(placement.layers.keys().copied()));
+        let network = &*self.network;
+        let mut layers = Vec::from_iter(placement.lodgers.keys().map(|&sublayer| network.layer_of(sublayer)));
+        layers.dedup();
         for run in layers.chunk_by(|before, after| before + 1 == *after) {
             device.load_run(
                 run[0],
@@ -171,28 +173,26 @@ impl Placer<'_> {
         let on_host = self.network.matrices_by_owner().filter(|&(owner, _)| !placement.is_on_device(owner));
         let others = on_host.filter(|&(owner, _)| placement.place_of(owner) != Some(Place::Shared));
         let mut for_experts = budget.for_weights.saturating_sub(others.map(|(_, it)| it.packed_bytes() as u64).sum());
-        for (&layer, lodger) in &placement.layers {
-            for part in 0..self.network.layers[layer].len() {
-                let sublayer = &mut self.network.layers[layer][part];
-                let owners = Vec::from_iter(sublayer.owners(layer));
-                let mut passing = sublayer.body.matrices_mut();
-                let mut kept = passing.split_off(owners.partition_point(|&owner| placement.is_on_device(owner)));
-                let place = if kept.is_empty() { Place::Resident } else { lodger.place };
-                if place == Place::Shared {
-                    match for_experts.checked_sub(kept.iter().map(|matrix| matrix.packed_bytes() as u64).sum()) {
-                        Some(left) => for_experts = left,
-                        None => kept.clear(),
-                    }
+        for (&index, lodger) in &placement.lodgers {
+            let sublayer = self.network.sublayer_mut(index);
+            let owners = Vec::from_iter(sublayer.owners());
+            let mut passing = sublayer.body.matrices_mut();
+            let mut kept = passing.split_off(owners.partition_point(|&owner| placement.is_on_device(owner)));
+            let place = if kept.is_empty() { Place::Resident } else { lodger.place };
+            if place == Place::Shared {
+                match for_experts.checked_sub(kept.iter().map(|matrix| matrix.packed_bytes() as u64).sum()) {
+                    Some(left) => for_experts = left,
+                    None => kept.clear(),
                 }
-                for matrices in [&mut passing, &mut kept].into_iter().filter(|matrices| !matrices.is_empty()) {
-                    self.cpu.pack_for_device(matrices)?;
-                }
-                let (kept, passing) = (kept.first().and_then(|matrix| matrix.packed().cloned()), passing.len());
-
-                let lent = described::sublayer(self.network, &self.network.layers[layer][part]);
-                device.load_sublayer(&lent.expect("it has been checked"), place, kept.as_ref())?;
-                self.network.layers[layer][part].body.matrices_mut().into_iter().take(passing).for_each(Matrix::unpack);
             }
+            for matrices in [&mut passing, &mut kept].into_iter().filter(|matrices| !matrices.is_empty()) {
+                self.cpu.pack_for_device(matrices)?;
+            }
+            let (kept, passing) = (kept.first().and_then(|matrix| matrix.packed().cloned()), passing.len());
+
+            let lent = described::sublayer(self.network, self.network.sublayer(index));
+            device.load_sublayer(&lent.expect("it has been checked"), place, kept.as_ref())?;
+            self.network.sublayer_mut(index).body.matrices_mut().into_iter().take(passing).for_each(Matrix::unpack);
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 //!
 //! What every token reads comes first: layers without their routed experts, from the last one back, so that they and
 //! the head make one trip. Experts stay there only if all of them fit, and otherwise share what is left as a cache. The
-//! layers that did not fit visit the device in long passes.
+//! layers that did not fit visit the device in long passes. Of a layer that the device knows only in part, it takes that part.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::model::memory::LEAST_DEFAULT_CONTEXT;
 use crate::model::network::Network;
 use crate::model::options::LoadOptions;
 use crate::offload::abi::Cost;
-use crate::offload::{Device, HeadPlacement, LayerCost, Place};
+use crate::offload::{Device, HeadPlacement, Place, sublayers};
 use crate::{Error, Result};
 
 const NO_ROOM: &str = "the device has too little memory";
@@ -50,11 +50,38 @@ pub struct Plan {
     pub context: usize,
 }
 
+/// A sublayer's cost, or why the device cannot have it.
+type Verdict = Result<sublayers::Cost, String>;
+
 /// Layers that go to the device together or not at all, since the later ones read the earlier ones' caches.
 struct Unit {
-    layers: Range<usize>,
-    /// For each layer; or why the device cannot have one of them.
-    costs: Result<Vec<LayerCost>, String>,
+    layers: usize,
+    /// By sublayer.
+    verdicts: Vec<(usize, Verdict)>,
+}
+
+impl Unit {
+    fn new(network: &Network, layers: Range<usize>, check: impl Fn(usize) -> Result<Vec<Verdict>>) -> Result<Self> {
+        let mut verdicts = layers.clone().map(check).collect::<Result<Vec<_>>>()?.concat();
+        if let Some(refusal) = verdicts.iter().find(|verdict| verdict.is_err() && layers.len() > 1).cloned() {
+            verdicts.fill(refusal);
+        }
+        Ok(Self { layers: layers.len(), verdicts: (network.layers[layers.start][0].index..).zip(verdicts).collect() })
+    }
+
+    /// The sublayers that the device would take.
+    fn accepted(&self) -> impl Iterator<Item = (usize, &sublayers::Cost)> {
+        self.verdicts.iter().filter_map(|(index, verdict)| Some((*index, verdict.as_ref().ok()?)))
+    }
+
+    /// `mixtures` is the place of the sublayers that have experts.
+    fn cost(&self, mixtures: Place) -> Cost {
+        let experts =
+            |bytes: u64| Cost { fixed_bytes: if mixtures == Place::Resident { bytes } else { 0 }, ..Cost::default() };
+        self.accepted()
+            .fold(Load::default(), |load, (_, cost)| load.with(cost.common).with(experts(cost.expert_bytes)))
+            .0
+    }
 }
 
 pub struct Planner<'a> {
@@ -70,15 +97,7 @@ impl<'a> Planner<'a> {
     pub fn new(network: &Network, options: &'a LoadOptions, device: &Device) -> Result<Self> {
         let usual = network.trained_context.min(LEAST_DEFAULT_CONTEXT).min(device.longest_context);
         let context = options.context.unwrap_or(usual);
-        let check = |layer: usize| match described::layer(network, layer) {
-            Err(feature) => Ok(Err(format!("plugins take no layers with {feature}"))),
-            Ok(_) if context > device.longest_context => Ok(Err(format!(
-                "{} holds a context of at most {}; lower --context",
-                device.name, device.longest_context
-            ))),
-            Ok(parts) => device.check_layer(layer, &parts),
-        };
-        let unit = |layers: Range<usize>| Ok(Unit { costs: layers.clone().map(check).collect::<Result<_>>()?, layers });
+        let unit = |layers| Unit::new(network, layers, |layer| check_layer(network, layer, device, context));
         let units = tied_layers(network).into_iter().map(unit).collect::<Result<_>>()?;
         let head = match options.offload.head {
             HeadPlacement::Host => Err("--offload-head is host".to_owned()),
@@ -111,27 +130,25 @@ impl<'a> Planner<'a> {
         {
             let visitors = Vec::from_iter(self.left_over(&with_visitors));
             let visitor = Lodger { place: Place::Visitor, token_bytes: 0 };
-            with_visitors.placement.layers.extend(visitors.into_iter().map(|layer| (layer, visitor)));
+            with_visitors.placement.lodgers.extend(visitors.into_iter().map(|index| (index, visitor)));
             return Ok(with_visitors);
         }
         Ok(plan)
     }
 
     /// A visitor's state is on the device only while it runs, so it can share no cache.
-    fn possible_visitors(&self) -> impl Iterator<Item = (usize, &LayerCost)> {
-        let single = self.units.iter().filter(|unit| unit.layers.len() == 1);
-        single.filter_map(|unit| Some((unit.layers.start, &unit.costs.as_ref().ok()?[0])))
+    fn possible_visitors(&self) -> impl Iterator<Item = (usize, &sublayers::Cost)> {
+        self.units.iter().filter(|unit| unit.layers == 1).flat_map(Unit::accepted)
     }
 
     fn left_over(&self, plan: &Plan) -> impl Iterator<Item = usize> {
-        self.possible_visitors().map(|(layer, _)| layer).filter(|layer| !plan.placement.layers.contains_key(layer))
+        self.possible_visitors().map(|(index, _)| index).filter(|index| !plan.placement.lodgers.contains_key(index))
     }
 
     /// One sublayer's weights arrive while another's are read.
     fn room_for_visitors(&self) -> Cost {
-        let largest = |part: fn(&Cost) -> u64| {
-            self.possible_visitors().flat_map(|(_, costs)| costs).map(|cost| part(&cost.common)).max().unwrap_or(0)
-        };
+        let largest =
+            |part: fn(&Cost) -> u64| self.possible_visitors().map(|(_, cost)| part(&cost.common)).max().unwrap_or(0);
         Cost {
             fixed_bytes: largest(|cost| cost.fixed_bytes).saturating_mul(2),
             token_bytes: largest(|cost| cost.token_bytes),
@@ -152,24 +169,20 @@ impl<'a> Planner<'a> {
             })?;
             placement.head = true;
         }
-        let mut full = false;
-        for Unit { layers, costs } in &self.units {
-            let verdict = match costs {
-                _ if let Some(most) = offload.layers.filter(|&most| placement.layers.len() + layers.len() > most) => {
-                    Err(format!("--offload-layers is {most}"))
-                }
-                Err(why) => Err(why.clone()),
-                Ok(_) if full => Err(NO_ROOM.to_owned()),
+        let (mut layers, mut full) = (0, false);
+        for unit in &self.units {
+            let room = match offload.layers {
+                Some(most) if layers + unit.layers > most => Err(format!("--offload-layers is {most}")),
+                _ if full => Err(NO_ROOM.to_owned()),
                 // Where many layers did not fit as one, single ones still may.
-                Ok(costs) => {
-                    add(&mut load, total(costs, mixtures)).map(|()| costs).inspect_err(|_| full = layers.len() == 1)
-                }
+                _ => add(&mut load, unit.cost(mixtures)).inspect_err(|_| full = unit.layers == 1),
             };
-            match verdict {
-                Ok(costs) => {
-                    placement.layers.extend(layers.clone().zip(costs.iter().map(|cost| lodger(cost, mixtures))))
+            layers += if room.is_ok() && unit.accepted().next().is_some() { unit.layers } else { 0 };
+            for (index, verdict) in &unit.verdicts {
+                match verdict.as_ref().and_then(|cost| room.as_ref().map(|()| cost)) {
+                    Ok(cost) => _ = placement.lodgers.insert(*index, lodger(cost, mixtures)),
+                    Err(reason) => _ = placement.kept.insert(*index, reason.clone()),
                 }
-                Err(reason) => placement.kept.extend(layers.clone().map(|layer| (layer, reason.clone()))),
             }
         }
         let head = if placement.head { Ok(()) } else { self.head.clone().and_then(|cost| add(&mut load, cost)) };
@@ -178,19 +191,34 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn total(layers: &[LayerCost], mixtures: Place) -> Cost {
-    let experts =
-        |bytes: u64| Cost { fixed_bytes: if mixtures == Place::Resident { bytes } else { 0 }, ..Cost::default() };
-    layers
-        .iter()
-        .flatten()
-        .fold(Load::default(), |load, cost| load.with(cost.common).with(experts(cost.expert_bytes)))
-        .0
+/// A verdict for each sublayer. Version 1 of the interface judges the whole layer, whose first sublayer gets the cost.
+fn check_layer(network: &Network, layer: usize, device: &Device, context: usize) -> Result<Vec<Verdict>> {
+    let (parts, undescribed) =
+        (&network.layers[layer], |feature| Err(format!("plugins take no layers with {feature}")));
+    if context > device.longest_context {
+        let refusal = format!("{} holds a context of at most {}; lower --context", device.name, device.longest_context);
+        return Ok(vec![Err(refusal); parts.len()]);
+    }
+    if device.takes_sublayers() {
+        let check = |part| match described::sublayer(network, part) {
+            Ok(lent) => device.check_sublayer(&lent),
+            Err(feature) => Ok(undescribed(feature)),
+        };
+        return parts.iter().map(check).collect();
+    }
+    let whole = match described::layer(network, layer) {
+        Ok(lent) => device.check_layer(layer, &lent)?.map(|common| sublayers::Cost { common, expert_bytes: 0 }),
+        Err(feature) => undescribed(feature),
+    };
+    let rest = vec![whole.clone().map(|_| sublayers::Cost::default()); parts.len() - 1];
+    Ok([vec![whole], rest].concat())
 }
 
-fn lodger(layer: &LayerCost, mixtures: Place) -> Lodger {
-    let place = if layer.iter().any(|cost| cost.expert_bytes > 0) { mixtures } else { Place::Resident };
-    Lodger { place, token_bytes: layer.iter().map(|cost| cost.common.token_bytes).sum() }
+fn lodger(cost: &sublayers::Cost, mixtures: Place) -> Lodger {
+    Lodger {
+        place: if cost.expert_bytes > 0 { mixtures } else { Place::Resident },
+        token_bytes: cost.common.token_bytes,
+    }
 }
 
 /// All the layers, from the last one back, in the shortest ranges that no shared cache crosses.

@@ -1,11 +1,19 @@
 //! Says in one line what a device holds, and why it does not hold more.
 
 use super::Placement;
-use crate::model::network::Network;
+use crate::model::network::{Network, Owner};
+use crate::model::sublayer::Sublayer;
 use crate::offload::{Device, Place, PluginRow};
 
 pub fn announce(network: &Network, placement: &Placement, device: &Device, row: &mut PluginRow) {
-    let visitors = placement.count(Place::Visitor);
+    let layers = |counts: &dyn Fn(&[Sublayer]) -> bool| network.layers.iter().filter(|layer| counts(layer)).count();
+    let is_held = |part: &Sublayer| !placement.keeps_state_on_host(part.index);
+    let visits = |part: &Sublayer| placement.place_of(Owner::Sublayer(part.index)) == Some(Place::Visitor);
+    let (whole, visitors) = (layers(&|layer| layer.iter().all(is_held)), layers(&|layer| layer.iter().any(visits)));
+    let parts = match layers(&|layer| layer.iter().any(is_held)) - whole {
+        0 => String::new(),
+        split => format!(", part of {split} more"),
+    };
     let mut reasons: Vec<&str> = placement.kept.values().map(String::as_str).collect();
     reasons.sort_unstable();
     reasons.dedup();
@@ -14,8 +22,7 @@ pub fn announce(network: &Network, placement: &Placement, device: &Device, row: 
         true => "and the head".to_owned(),
         false => format!("but not the head ({})", placement.head_reason),
     };
-    let mut line =
-        format!("holds {} of {} layers{why} {head}", placement.layers.len() - visitors, network.layers.len());
+    let mut line = format!("holds {whole} of {} layers{parts}{why} {head}", network.layers.len());
     if let Some(traffic) = device.take_traffic().filter(|_| placement.count(Place::Shared) > 0) {
         line += &format!(
             "; caches {} of {} experts, and shares the rest with the CPU",
@@ -34,7 +41,7 @@ pub fn announce(network: &Network, placement: &Placement, device: &Device, row: 
     tracing::info!("{} ({}) {line}", device.name, device.description);
     row.note_opened(device);
     (row.reason, row.weight_bytes_loaded) = (line, device.weight_bytes_sent());
-    if placement.head || !placement.layers.is_empty() {
+    if placement.head || !placement.lodgers.is_empty() {
         row.status = "used";
     }
 }

@@ -38,7 +38,7 @@ pub fn head_milliseconds(network: &Network, device: &Device, cpu: &mut Cpu) -> R
 
 /// The rows that the host multiplies by a visitor's matrix in the time that it takes to send it, if there are visitors.
 pub fn rows_worth_streaming(network: &Network, placement: &Placement, device: &Device, cpu: &mut Cpu) -> Option<usize> {
-    let visits = |owner| matches!(owner, Owner::Layer(_)) && placement.place_of(owner) == Some(Place::Visitor);
+    let visits = |owner| matches!(owner, Owner::Sublayer(_)) && placement.place_of(owner) == Some(Place::Visitor);
     let matrices = network.matrices_by_owner().filter(|&(owner, _)| visits(owner)).map(|(_, matrix)| matrix);
     let matrix = matrices.max_by_key(|matrix| matrix.packed_bytes())?;
     let Memory { input, mixed, .. } = &mut Memory::default();

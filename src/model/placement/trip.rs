@@ -1,4 +1,4 @@
-//! Takes a pass through some layers on the device, or through the head.
+//! Takes a pass through some sublayers on the device, or through the head.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use super::Placement;
 use crate::Result;
 use crate::cpu::{Cpu, Matrix, Write};
 use crate::model::Sequence;
-use crate::model::network::{Network, Owner};
+use crate::model::network::Network;
 use crate::model::pass::{Memory, Part, Pass};
 use crate::model::routing::RoutedWork;
 use crate::model::state::Access;
@@ -23,16 +23,17 @@ pub struct HostExperts<'a> {
 
 impl ExpertHost for HostExperts<'_> {
     fn shape(&self, sublayer: usize) -> (usize, usize) {
-        (
-            self.network.width,
-            self.network.sublayer(sublayer).body.routed().map_or(0, |routed| routed.count_and_used().1),
-        )
+        self.network
+            .sublayer(sublayer)
+            .body
+            .routed()
+            .map_or((0, 0), |routed| (routed.width(), routed.count_and_used().1))
     }
 
     fn run(&mut self, sublayer: usize, rows: &[f32], picks: &[u32], outputs: &mut [f32]) {
-        let (sublayer, width, work) = (self.network.sublayer(sublayer), self.network.width, &mut self.work);
+        let (sublayer, work) = (self.network.sublayer(sublayer), &mut self.work);
         let routed = sublayer.body.routed().expect("a plugin asks for experts only of a mixture");
-        let (count, used) = routed.count_and_used();
+        let ((count, used), width) = (routed.count_and_used(), routed.width());
         if !self.is_in_a_pass {
             work.cpu.begin_pass(rows.len() / width);
         }
@@ -71,18 +72,17 @@ pub fn apply_head(
     Ok(())
 }
 
-/// Takes the pass through a run of the placement's layers. If it `ends_states`, only wanted rows need a result.
+/// Takes the pass through a run of the placement's sublayers. If it `ends_states`, only wanted rows need a result.
 pub fn run_on(
     (network, placement, device): (&Network, &Placement, &Arc<Device>),
-    layers: Range<usize>,
+    sublayers: Range<usize>,
     pass: &mut Pass<'_, '_>,
     ends_states: bool,
     logits: Option<&mut [f32]>,
 ) -> Result<()> {
     let Pass { cpu, memory, batch } = pass;
     cpu.enter("device");
-    let has_visitors = layers.clone().any(|layer| !placement.is_on_device(Owner::Layer(layer)));
-    let sublayers = network.sublayers_of(layers);
+    let has_visitors = sublayers.clone().any(|sublayer| placement.keeps_state_on_host(sublayer));
     let parts = batch.parts.iter().filter(|part| part.run.tokens > 0).count();
 
     // The states are lent by part, and the plugin finds them by sublayer.

@@ -5,10 +5,7 @@ use crate::dispatch::trials::{find_kernel, random_floats, random_rows, tame_floa
 use crate::memory::activations::{Activations, Forms};
 use crate::{Cpu, Isa, Threads};
 use widelane_base::gguf::TensorType;
-use widelane_kernels::formats::{
-    MATRIX_TYPES, has_short_groups, is_float, matrix_type, pack_panel,
-    panel_bytes,
-};
+use widelane_kernels::formats::{MATRIX_TYPES, has_short_groups, is_float, matrix_type, pack_panel, panel_bytes};
 use widelane_kernels::layout::{BLOCK, GROUP, PANEL_ROWS};
 use widelane_kernels::{MatmulFn, PanelJob, Phase, STREAMS, Signature, set_up_thread};
 

@@ -10,9 +10,7 @@ use crate::threads::STREAMED_TOKENS;
 use crate::weights::deal::{Deal, Panels, Split};
 use crate::weights::store::{Packed, Store};
 use widelane_base::gguf::Tensor;
-use widelane_kernels::formats::{
-    is_float, pack_panel, panel_bytes,
-};
+use widelane_kernels::formats::{is_float, pack_panel, panel_bytes};
 use widelane_kernels::layout::{BLOCK, CACHE_LINE, PANEL_ROWS};
 use widelane_kernels::{MatmulFn, PanelJob, PanelRow, Phase, Prefetching, STREAMS, Signature};
 
@@ -86,6 +84,11 @@ impl Matrix {
     /// Whether it has neither scales nor a bias.
     pub fn is_plain(&self) -> bool {
         self.scales.is_empty() && self.bias.is_empty()
+    }
+
+    /// Either may be empty. Each expert's bias is padded to whole panels.
+    pub fn scales_and_bias(&self) -> [&[f32]; 2] {
+        [&self.scales, self.bias.as_flattened()]
     }
 
     pub fn tensor(&self) -> &Tensor {

@@ -28,7 +28,12 @@ impl Room {
     /// # Safety
     /// `panel` must be a packed panel of `F` that has that group.
     #[inline(always)]
-    pub unsafe fn fetch<F: Format, L: Lanes>(&mut self, lanes: L, panel: *const u8, index: usize) -> (*const u8, *const u8) {
+    pub unsafe fn fetch<F: Format, L: Lanes>(
+        &mut self,
+        lanes: L,
+        panel: *const u8,
+        index: usize,
+    ) -> (*const u8, *const u8) {
         let group = panel.add(index * F::GROUP_BYTES);
         if const { !F::EXPANDS } {
             return (group, group);

@@ -20,16 +20,18 @@ pub struct Fetching {
 impl Fetching {
     /// For `count` misses if all of a token's picks miss. `None` if the host's panels are not pinned.
     pub fn new(mixture: &Mixture, count: usize, room: Address) -> Option<Self> {
-        let [gate, up, down] = mixture.sources?.map(|source| Locked::address_of(source.panels));
+        let [gate, up, down] = as_three(mixture.sources.as_ref()?).map(|source| Locked::address_of(source.panels));
         Some(Self { misses: spread(count.min(mixture.used), mixture.used), room, panels: [gate?, up?, down?] })
     }
 
     /// Fetches the experts whose numbers are `listed` there.
     pub fn launch(&self, experts: &Experts, listed: Address) -> Launch {
-        let (matrices, mut blocks) = (experts.routed.matrices(), 0);
+        let (matrices, mut blocks) = (as_three(&experts.routed.matrices()), 0);
         let stacks = std::array::from_fn(|index| {
             let (matrix, first_block) = (matrices[index], blocks as u32);
-            blocks += matrix.panels() * matrix.depth.div_ceil(GROUP);
+            if index > 0 || experts.routed.inputs.len() > 1 {
+                blocks += matrix.panels() * matrix.depth.div_ceil(GROUP);
+            }
             let (panels, panels_in_expert, depth) = (self.panels[index], matrix.panels() as u32, matrix.depth as u32);
             Stack { panels, offset: matrix.tiles, panels_in_expert, depth, first_block, padding: 0 }
         });
@@ -38,6 +40,11 @@ impl Fetching {
         let group_bytes = types.iter().map(|ty| ty.panel_bytes(GROUP)).max().unwrap_or(0);
         Launch::new(Kernel::Fetch(types), [blocks, places, 1], 32, &job).sharing(group_bytes)
     }
+}
+
+/// An expert's gate, up and down. Where it has no gate, the up matrix stands in.
+fn as_three<T: Copy>(parts: &[T]) -> [T; 3] {
+    [parts[0], parts[parts.len() - 2], parts[parts.len() - 1]]
 }
 
 /// `chosen` of the lowest `all` bits, so placed that any number of low bits has about that share set.

@@ -32,8 +32,8 @@ pub struct Mixture {
     pub count: usize,
     pub used: usize,
     pub expert_bytes: usize,
-    /// Gate, up and down, if the host has them packed. Otherwise it runs them all.
-    pub sources: Option<[Source; 3]>,
+    /// An expert's matrices, if the host has them packed. Otherwise it runs them all.
+    pub sources: Option<Vec<Source>>,
     /// For each expert, its place in the cache, or 0.
     cached: Vec<Address>,
     chunks: Vec<Memory>,
@@ -47,7 +47,7 @@ pub struct Mixture {
 }
 
 impl Mixture {
-    pub fn new(experts: &Experts, sources: Option<[Source; 3]>) -> Self {
+    pub fn new(experts: &Experts, sources: Option<Vec<Source>>) -> Self {
         let Experts { count, used, expert_bytes, .. } = *experts;
         let (cached, table, popularity) = (vec![0; count], vec![0; count], Popularity::new(count));
         let (chunks, streamed) = Default::default();

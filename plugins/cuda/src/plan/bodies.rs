@@ -1,6 +1,7 @@
 //! Plans attention, the delta rule, and a layer's own input.
 
 use super::{Output, Planner, Shape};
+use crate::abi;
 use crate::arguments::{Attend, DELTA_CHUNK, KV_BLOCK, Part, Recur};
 use crate::driver::Address;
 use crate::kernel::{Kernel, Launch, attention_shared_bytes, queries_in_warp, warps_for_token};
@@ -85,7 +86,7 @@ impl Planner<'_> {
         let (inputs_at, _) = self.upload.layer_inputs.expect("the upload has what the pass's sublayers need");
         let values = (self.uploaded(inputs_at + own.first * size_of::<f32>()), own.row_length);
         let hidden = self.input_of(&[own.projection], self.shape.rows);
-        self.activate(gates, values, true, hidden);
+        self.activate(gates, values, abi::GELU, hidden);
         Output::Product(own.projection, hidden)
     }
 }

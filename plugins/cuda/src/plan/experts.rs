@@ -3,7 +3,8 @@
 
 use super::products::Routes;
 use super::{FEW_ROWS, Output, Planner, Step};
-use crate::arguments::{BATCH_BYTES, Combine, Input, PICK_BYTES, Route, Sort};
+use crate::arguments::{BATCH_BYTES, Combine, Input, Norm, PICK_BYTES, Route, Sort};
+use crate::driver::Address;
 use crate::kernel::{Kernel, Launch};
 use crate::sublayer::{Experts, Ffn, Place, Sublayer};
 
@@ -11,21 +12,37 @@ impl Planner<'_> {
     pub(super) fn experts(&mut self, sublayer: &Sublayer, experts: &Experts) -> Output {
         let (rows, few) = (self.shape.rows, self.shape.rows <= FEW_ROWS);
         let mut readers =
-            Vec::from_iter(experts.shared.iter().flat_map(|shared| shared.gate_up).chain(experts.shared_gate));
+            Vec::from_iter(experts.shared.iter().flat_map(|shared| shared.inputs.clone()).chain(experts.shared_gate));
         readers.extend(experts.router_norm.is_none().then_some(experts.router));
-        readers.extend(experts.routed.gate_up.into_iter().filter(|_| few && experts.routed_input_norm.is_none()));
+        readers.extend(experts.narrowing.map(|[narrower, _]| narrower));
+        let reads_common = few && experts.routed_input_norm.is_none() && experts.narrowing.is_none();
+        readers.extend(experts.routed.inputs.iter().filter(|_| reads_common));
         let common =
             if readers.is_empty() { Input::default() } else { self.normalize(sublayer.norm, &readers, rows, 0) };
 
-        let route = self.route(sublayer, experts, common);
-        let routed_norm = experts.routed_input_norm;
+        let (source, norm) = match experts.narrowing {
+            Some([narrower, _]) => (self.multiply(&[narrower], common, None).0, Norm::default()),
+            None => (self.residual(), experts.routed_input_norm.unwrap_or(sublayer.norm)),
+        };
+        let route = self.route(sublayer, experts, common, source);
         let (input, routes) = if few {
-            let input = routed_norm.map_or(common, |norm| self.normalize(norm, &experts.routed.gate_up, rows, 0));
-            (input, Routes::Picks { picks: route.picks, for_input: experts.used, are_new: true })
+            let input =
+                if reads_common { common } else { self.normalize_from(source, norm, &experts.routed.inputs, rows, 0) };
+            (
+                input,
+                Routes::Picks {
+                    picks: route.picks,
+                    experts: route.experts_of_picks,
+                    for_input: experts.used,
+                    are_new: true,
+                },
+            )
         } else {
             let (sort, routes) = self.sort(experts, &route);
-            let norm = routed_norm.unwrap_or(sublayer.norm);
-            (self.normalize(norm, &experts.routed.gate_up, rows * experts.used, sort.tokens_of_slots), routes)
+            (
+                self.normalize_from(source, norm, &experts.routed.inputs, rows * experts.used, sort.tokens_of_slots),
+                routes,
+            )
         };
         // Nothing is streamed for few rows, and leaving these steps out makes one graph of the launches around them.
         let may_stream = sublayer.place == Place::Shared && !few;
@@ -36,17 +53,19 @@ impl Planner<'_> {
         let branch = experts.shared.as_ref().map_or(0, |shared| self.feed_forward(shared, common, None));
         let branch_gates = experts.shared_gate.map_or(0, |gate| self.multiply(&[gate], common, None).0);
         self.steps.extend(sublayer.hosted_experts().map(|_| Step::RunOnHost(sublayer.index)));
-        Output::Sum(Combine {
-            picks: route.picks,
-            outputs,
-            host_outputs: self.places.host_outputs,
-            branch,
-            branch_gates,
-            picks_norm: experts.routed_output_norm,
-            branch_norm: experts.shared_output_norm,
-            used: experts.used as u32,
-            ..Combine::default()
-        })
+        let (host_outputs, used) = (self.places.host_outputs, experts.used as u32);
+        let picked = Combine { picks: route.picks, outputs, host_outputs, used, ..Combine::default() };
+        let Some([_, widener]) = experts.narrowing else {
+            let (picks_norm, branch_norm) = (experts.routed_output_norm, experts.shared_output_norm);
+            return Output::Sum(Combine { branch, branch_gates, picks_norm, branch_norm, ..picked });
+        };
+        let sum = self.input_of(&[widener], rows);
+        self.combine(&Combine { next: sum, width: sum.width, ..picked });
+        if experts.shared.is_none() {
+            return Output::Product(widener, sum);
+        }
+        self.multiply_into(&[widener], sum, (branch, widener.rows), true, None);
+        Output::Sum(Combine { branch, ..Combine::default() })
     }
 
     /// Returns where the outputs are.
@@ -55,7 +74,8 @@ impl Planner<'_> {
         self.multiply(&[ffn.down], hidden, routes.map(Routes::onward)).0
     }
 
-    fn route(&mut self, sublayer: &Sublayer, experts: &Experts, common: Input) -> Route {
+    /// `source` has the rows that the host is given, with which to run its picks.
+    fn route(&mut self, sublayer: &Sublayer, experts: &Experts, common: Input, source: Address) -> Route {
         let (rows, picks) = (self.shape.rows, self.shape.rows * experts.used);
         let input = experts.router_norm.map_or(common, |norm| self.normalize(norm, &[experts.router], rows, 0));
         let mixture = self.upload.mixtures.get(&sublayer.index);
@@ -63,12 +83,13 @@ impl Planner<'_> {
         let job = Route {
             scores: self.multiply(&[experts.router], input, None).0,
             scales: experts.scales,
+            rule: experts.rule,
             table: mixture.map_or(0, |mixture| self.uploaded(mixture.table)),
             first: experts.first,
             expert_bytes: experts.expert_bytes as u64,
             picks: self.scratch::<u8>(picks * PICK_BYTES),
-            experts_of_picks: if rows > FEW_ROWS { self.scratch::<u32>(picks) } else { 0 },
-            residual: self.residual(),
+            experts_of_picks: self.scratch::<u32>(picks),
+            residual: source,
             host_rows: self.places.host_rows,
             host_picks: mixture
                 .map_or(0, |mixture| self.places.host_picks + (mixture.first_pick * size_of::<u32>()) as u64),
@@ -77,10 +98,12 @@ impl Planner<'_> {
             fetched_misses: fetching.map_or(0, |fetching| fetching.misses),
             experts: experts.count as u32,
             used: experts.used as u32,
-            width: self.limits.width as u32,
+            width: experts.routed.down.rows as u32,
         };
         let threads = experts.count.next_multiple_of(32).clamp(128, 512);
-        self.push(Launch::new(Kernel::Route, [rows, 1, 1], threads, &job).sharing(experts.count * size_of::<f32>()));
+        self.push(
+            Launch::new(Kernel::Route, [rows, 1, 1], threads, &job).sharing(2 * experts.count * size_of::<f32>()),
+        );
         fetching.inspect(|fetching| self.push(fetching.launch(experts, job.fetched_experts)));
         job
     }
@@ -95,6 +118,7 @@ impl Planner<'_> {
             experts_of_picks: route.experts_of_picks,
             tokens_of_slots: self.scratch::<u32>(picks),
             batches: self.scratch::<u8>(most_batches * BATCH_BYTES),
+            experts_of_batches: self.scratch::<u32>(most_batches),
             experts: route.experts,
             used: route.used,
             count: picks as u32,
@@ -103,6 +127,9 @@ impl Planner<'_> {
             padding: 0,
         };
         self.push(Launch::new(Kernel::SortPicks, [1, 1, 1], 1024, &job).sharing(20 * experts.count));
-        (job, Routes::Batches { batches: job.batches, count: most_batches, token_warps })
+        (
+            job,
+            Routes::Batches { batches: job.batches, experts: job.experts_of_batches, count: most_batches, token_warps },
+        )
     }
 }

@@ -126,7 +126,7 @@ impl<'a> Planner<'a> {
             Body::Attention(attention) => self.attention(sublayer, attention),
             Body::Delta(delta) => self.delta(sublayer, delta),
             Body::Ffn(ffn) => {
-                let input = self.normalize(sublayer.norm, &ffn.gate_up, self.shape.rows, 0);
+                let input = self.normalize(sublayer.norm, &ffn.inputs, self.shape.rows, 0);
                 Output::Product(ffn.down, self.expand(ffn, input, None))
             }
             Body::Experts(experts) => self.experts(sublayer, experts),
@@ -138,7 +138,7 @@ impl<'a> Planner<'a> {
     }
 
     fn add_to_residual(&mut self, sublayer: &Sublayer, output: Output) {
-        let (rows, width) = (self.shape.rows, self.limits.width);
+        let width = self.limits.width;
         let is_plain =
             sublayer.output_norm.weights == 0 && sublayer.output_scale == 1.0 && sublayer.residual_scale == 1.0;
         let sum = match output {
@@ -158,8 +158,12 @@ impl<'a> Planner<'a> {
             residual_scale: sublayer.residual_scale,
             ..sum
         };
-        let threads = self.row_threads().min(512);
-        self.push(Launch::new(Kernel::Combine, [rows, 1, 1], threads, &job).sharing(2 * width * size_of::<f32>()));
+        self.combine(&job);
+    }
+
+    fn combine(&mut self, job: &Combine) {
+        let launch = Launch::new(Kernel::Combine, [self.shape.rows, 1, 1], self.row_threads().min(512), job);
+        self.push(launch.sharing(2 * job.width as usize * size_of::<f32>()));
     }
 
     pub fn head(&mut self, head: &Head) {

@@ -10,20 +10,20 @@ use crate::sublayer::Ffn;
 /// A float matrix with no more rows than this, such as a router, has too few panels to occupy the device as a GEMM.
 const FEW_FLOAT_ROWS: usize = 512;
 
-/// Says which expert each row of a product goes through.
+/// Says which expert each row of a product goes through. `experts` lists the number of each pick's or each batch's.
 #[derive(Clone, Copy)]
 pub enum Routes {
     /// For few tokens: a pick for each row of the output, of which `for_input` read each row of the input.
-    Picks { picks: Address, for_input: usize, are_new: bool },
+    Picks { picks: Address, experts: Address, for_input: usize, are_new: bool },
     /// Up to `count` batches, each of at most 32 slots for each of `token_warps`.
-    Batches { batches: Address, count: usize, token_warps: usize },
+    Batches { batches: Address, experts: Address, count: usize, token_warps: usize },
 }
 
 impl Routes {
     /// The routes of a later product, which has a row of input for each row of output.
     pub fn onward(self) -> Self {
         match self {
-            Self::Picks { picks, .. } => Self::Picks { picks, for_input: 1, are_new: false },
+            Self::Picks { picks, experts, .. } => Self::Picks { picks, experts, for_input: 1, are_new: false },
             batches => batches,
         }
     }
@@ -58,8 +58,20 @@ impl Planner<'_> {
         if let Some(out) = (picks == 0).then(|| self.append_to_sum(norm, readers)).flatten() {
             return out;
         }
+        self.normalize_from(self.residual(), norm, readers, rows, picks)
+    }
+
+    /// The same from any rows that are no wider than the residual's.
+    pub(super) fn normalize_from(
+        &mut self,
+        source: Address,
+        norm: Norm,
+        readers: &[Matrix],
+        rows: usize,
+        picks: Address,
+    ) -> Input {
         let out = self.input_of(readers, rows);
-        let job = Normalize { rows: self.residual(), picks, norm, out };
+        let job = Normalize { rows: source, picks, norm, out };
         let launch = Launch::new(Kernel::Normalize, [rows, 1, 1], self.row_threads(), &job);
         self.push(launch.sharing(self.limits.width * size_of::<f32>()));
         out
@@ -91,15 +103,28 @@ impl Planner<'_> {
         for (segment, matrix) in segments.iter_mut().zip(matrices) {
             let (tiles, ty) =
                 (matrix.tiles + if routes.is_some() { 0 } else { self.matrices_at }, matrix.ty.in_file().id());
-            *segment = Segment { tiles, out, rows: matrix.rows as u32, ty, first_block: blocks as u32, padding: 0 };
+            let Matrix { scales, bias, .. } = *matrix;
+            *segment = Segment {
+                tiles,
+                out,
+                scales,
+                bias,
+                rows: matrix.rows as u32,
+                ty,
+                first_block: blocks as u32,
+                padding: 0,
+            };
             (out, blocks) = (out + (matrix.rows * size_of::<f32>()) as u64, blocks + matrix.rows.div_ceil(block_rows));
         }
         let mut job = Product { segments, input, ..Product::default() };
         match routes {
-            Some(Routes::Picks { picks, for_input, are_new }) => {
-                (job.routes, job.picks_for_input, job.routes_are_new) = (picks, for_input as u32, are_new.into());
+            Some(Routes::Picks { picks, experts, for_input, are_new }) => {
+                (job.routes, job.experts) = (picks, experts);
+                (job.picks_for_input, job.routes_are_new) = (for_input as u32, are_new.into());
             }
-            Some(Routes::Batches { batches, .. }) => (job.routes, job.routes_are_new) = (batches, 1),
+            Some(Routes::Batches { batches, experts, .. }) => {
+                (job.routes, job.experts, job.routes_are_new) = (batches, experts, 1)
+            }
             None => {}
         }
         (job, blocks)
@@ -164,10 +189,14 @@ impl Planner<'_> {
 
     /// The first half of an FFN, which makes the input of its last matrix.
     pub(super) fn expand(&mut self, ffn: &Ffn, input: Input, routes: Option<Routes>) -> Input {
-        let (rows, [gate, up]) = (output_rows(input, routes), ffn.gate_up);
+        let rows = output_rows(input, routes);
         let hidden = self.input_of(&[ffn.down], rows);
-        if self.shape.rows <= FEW_ROWS && gate.ty == up.ty {
-            let job = Product { hidden, gelu: ffn.gelu.into(), ..self.product(&ffn.gate_up, input, 0, routes, 32).0 };
+        if let [gate, up] = ffn.inputs[..]
+            && self.shape.rows <= FEW_ROWS
+            && gate.ty == up.ty
+        {
+            let job =
+                Product { hidden, activation: ffn.activation, ..self.product(&ffn.inputs, input, 0, routes, 32).0 };
             let launch = Launch::new(
                 Kernel::GatedMatvec(gate.ty),
                 [rows, gate.rows / 32, 1],
@@ -176,24 +205,18 @@ impl Planner<'_> {
             );
             self.push(Launch { matrices: vec![gate.id, up.id], ..launch.sharing(matvec_shared_bytes(gate.depth, 4)) });
         } else {
-            let (gates, stride) = self.multiply(&ffn.gate_up, input, routes);
-            self.activate((gates, stride), (gates + (gate.rows * size_of::<f32>()) as u64, stride), ffn.gelu, hidden);
+            let (gates, stride) = self.multiply(&ffn.inputs, input, routes);
+            let values = ffn.inputs.get(1).map_or(0, |up| gates + (up.rows * size_of::<f32>()) as u64);
+            self.activate((gates, stride), (values, stride), ffn.activation, hidden);
         }
         hidden
     }
 
-    /// Fills `out` with each value times its gate's activation. Both come with the length of their rows.
-    pub(super) fn activate(&mut self, gates: (Address, usize), values: (Address, usize), gelu: bool, out: Input) {
+    /// Fills `out` with each value times its gate's activation, or with no values that alone. Both come with the length
+    /// of their rows.
+    pub(super) fn activate(&mut self, gates: (Address, usize), values: (Address, usize), activation: u32, out: Input) {
         let (gate_stride, value_stride) = (gates.1 as u32, values.1 as u32);
-        let job = Activate {
-            gates: gates.0,
-            values: values.0,
-            out,
-            gate_stride,
-            value_stride,
-            gelu: gelu.into(),
-            padding: 0,
-        };
+        let job = Activate { gates: gates.0, values: values.0, out, gate_stride, value_stride, activation, padding: 0 };
         self.push(Launch::new(
             Kernel::Activate,
             [out.rows as usize, (out.width as usize).div_ceil(4 * 256), 1],
