@@ -5,36 +5,14 @@ mod common;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use common::drafts::{assert_drafts_change_nothing, deep_and_narrow, seeded};
+use common::drafts::{KINDS, assert_drafts_change_nothing, deep_and_narrow, guesses, seeded};
 use common::{altered, failure, fixture, ids, load, logit_bits, relative_error, stdout, widelane};
-use widelane::{Logits, Model, Sequence, Session, Step};
+use widelane::{Logits, Model, Session, Step};
 
-/// Each model, and the file of its blocks unless they are in its own.
-const KINDS: [(&str, &str, Option<&str>); 4] = [
-    ("qwen35", "drafts/qwen35.gguf", None),
-    ("qwen35moe", "oracle/qwen35moe.gguf", Some("drafts/mtp-qwen35moe.gguf")),
-    ("qwen3next", "oracle/qwen3next.gguf", Some("drafts/mtp-qwen3next.gguf")),
-    ("gemma4", "oracle/gemma4.gguf", Some("drafts/gemma4-assistant.gguf")),
-];
 const LENGTHS: [usize; 4] = [2, 9, 10, 77];
-const GUESSES: usize = 3;
 
 fn with_blocks(model: &Path, blocks: Option<&Path>, batch: usize) -> widelane::Result<Model> {
     load(model, |options| (options.draft_file, options.batch) = (blocks.map(Into::into), batch))
-}
-
-/// Reads up to the last of the first `len` ids, and gives the logits of each guess, as if the ids after it were guessed.
-fn guesses(model: &Model, sequence: &mut Sequence, ids: &[u32], len: usize) -> Vec<u32> {
-    model.prepare_to_draft(sequence);
-    let unread = &ids[sequence.tokens().len()..len - 1];
-    model.forward(&mut [Step::new(sequence, unread, Logits::Last)], &mut Vec::new()).unwrap();
-    let (mut bits, mut later) = (Vec::new(), ids[len..len + GUESSES - 1].iter().copied());
-    let record = |logits: &[f32]| {
-        bits.extend(common::bits(logits));
-        later.next()
-    };
-    model.draft(sequence, (&ids[..len], &[0]), record).unwrap();
-    bits
 }
 
 #[test]

@@ -1,8 +1,9 @@
-//! Sequences on a GPU that share passes, fork and go back, against the same on the CPU.
+//! Sequences on a GPU that share passes, fork, go back and are guessed for, against the same on the CPU.
 
 mod common;
 mod spoilt;
 
+use common::drafts::{KINDS, assert_drafts_change_nothing, deep_and_narrow, guesses};
 use common::{bits, ids, load};
 use widelane::{HeadPlacement, KvType, Logits, Model, Sequence, Step};
 
@@ -65,4 +66,32 @@ fn sequences_on_a_gpu_have_the_cpus_bits() {
     }
     let model = load(&spoilt::model_file(), |options| options.offload.plugin = "cuda".to_owned());
     spoilt::assert_a_truncation_forgets_it(&model.unwrap());
+}
+
+#[test]
+#[ignore = "needs a GPU; tools/check_cuda.py runs it"]
+fn draft_blocks_beside_a_gpu_guess_as_on_the_cpu() {
+    for (name, model, blocks) in KINDS {
+        let (model, blocks) = (deep_and_narrow(model, &[]), blocks.map(|blocks| deep_and_narrow(blocks, &[])));
+        let placed = |plugin: &str, layers, head| {
+            let model = load(&model, |options| {
+                (options.offload.plugin, options.offload.layers) = (plugin.to_owned(), Some(layers));
+                (options.offload.head, options.draft_file) = (head, blocks.as_deref().map(Into::into));
+            });
+            model.unwrap()
+        };
+        let all_guesses = |model: &Model| {
+            let mut sequence = model.sequence();
+            [2, 9, 10, 77].map(|len| guesses(model, &mut sequence, &ids(90), len))
+        };
+        let expected = all_guesses(&placed("none", 0, HeadPlacement::Host));
+        let plain = load(&model, |options| options.drafts = false).unwrap();
+        for layers in [usize::MAX, 2] {
+            for head in [HeadPlacement::Device, HeadPlacement::Host] {
+                let (model, what) = (placed("cuda", layers, head), format!("{name}, {layers} layers, {head:?}"));
+                assert!(all_guesses(&model) == expected, "{what}");
+                assert_drafts_change_nothing(&model, &plain, &what);
+            }
+        }
+    }
 }

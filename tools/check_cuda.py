@@ -6,6 +6,7 @@ small      tiny models of every tensor type and head shape, the transformers ora
            must be the CPU's with the head, half the layers and everything on the GPU, in several batches, with both
            kinds of KV cache, and with a mixture's experts cached, streamed and left to the CPU
 sequences  forks, roll-back and shared passes on those models
+drafts     each kind of draft block, beside layers and a head on the GPU
 stored     prompts that one side stores and the other goes on from
 sanitize   compute-sanitizer's memcheck, racecheck, initcheck and synccheck
 faults     a missing GPU, too little memory, and layers that the plugin declines
@@ -37,7 +38,7 @@ import synth_gguf as synth
 from synth_kinds import EVERY_KIND, F32, SMALL_KINDS, Kind
 
 ROOT = Path(__file__).resolve().parent.parent
-STAGES = ["small", "sequences", "stored", "sanitize", "faults", "full", "speed", "caps", "mixture"]
+STAGES = ["small", "sequences", "drafts", "stored", "sanitize", "faults", "full", "speed", "caps", "mixture"]
 KINDS = [*dict.fromkeys([*EVERY_KIND, *SMALL_KINDS.values()])]
 FULL_SIZE = ["smollm2-1.7b", "qwen35-2b", "llama3-8b"]
 ORACLES = [
@@ -184,7 +185,7 @@ class Checks:
     def converse(self, model: Path, experts: str, tool: str | None = None) -> None:
         wrapper = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"] if tool else []
         variables = {"WIDELANE_PLUGIN_DIR": str(self.widelane.parent), "WIDELANE_CUDA_EXPERTS": experts}
-        done = run(*wrapper, self.sequence_test, "--ignored", WIDELANE_GPU_MODELS=str(model), **variables)
+        done = run(*wrapper, self.sequence_test, "--ignored", "sequences", WIDELANE_GPU_MODELS=str(model), **variables)
         passed = done.returncode == 0 and "1 passed" in done.stdout
         what = f"{tool or 'forks, roll-back and shared passes'} on {model.stem} {experts}"
         self.note(passed, what, done.stdout[:1200] + done.stderr[:300])
@@ -193,6 +194,11 @@ class Checks:
         mixtures = [model for model in self.varied_models if re.search("moe|experts|gpt-oss|deepseek", model.stem)]
         jobs = [*((model, "") for model in self.varied_models), *((model, "2,1") for model in mixtures)]
         in_parallel(lambda job: self.converse(*job), jobs)
+
+    def drafts(self) -> None:
+        done = run(self.sequence_test, "--ignored", "draft_blocks", WIDELANE_PLUGIN_DIR=str(self.widelane.parent))
+        passed = done.returncode == 0 and "1 passed" in done.stdout
+        self.note(passed, "draft blocks guess as on the CPU, and change no answer", done.stdout + done.stderr[-300:])
 
     def sanitize(self) -> None:
         chosen = {"mixed-hybrid": "", "mixed-experts": "6,9", "ragged": "", "gemma4-experts": "", "gemma4": ""}

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use widelane::gguf::{TensorType, Value};
-use widelane::{EngineOptions, GenerateOptions, Model, Session};
+use widelane::{EngineOptions, GenerateOptions, Logits, Model, Sequence, Session, Step};
 
 use super::{Part, altered, ids};
 
@@ -82,4 +82,27 @@ pub fn assert_drafts_change_nothing(drafting: &Model, plain: &Model, name: &str)
         }
     }
     assert!(0 < accepted && accepted < drafted, "{name}: {accepted} of {drafted}");
+}
+
+/// Each model, and the file of its blocks unless they are in its own.
+pub const KINDS: [(&str, &str, Option<&str>); 4] = [
+    ("qwen35", "drafts/qwen35.gguf", None),
+    ("qwen35moe", "oracle/qwen35moe.gguf", Some("drafts/mtp-qwen35moe.gguf")),
+    ("qwen3next", "oracle/qwen3next.gguf", Some("drafts/mtp-qwen3next.gguf")),
+    ("gemma4", "oracle/gemma4.gguf", Some("drafts/gemma4-assistant.gguf")),
+];
+const GUESSES: usize = 3;
+
+/// Reads up to the last of the first `len` ids, and gives the logits of each guess, as if the ids after it were guessed.
+pub fn guesses(model: &Model, sequence: &mut Sequence, ids: &[u32], len: usize) -> Vec<u32> {
+    model.prepare_to_draft(sequence);
+    let unread = &ids[sequence.tokens().len()..len - 1];
+    model.forward(&mut [Step::new(sequence, unread, Logits::Last)], &mut Vec::new()).unwrap();
+    let (mut bits, mut later) = (Vec::new(), ids[len..len + GUESSES - 1].iter().copied());
+    let record = |logits: &[f32]| {
+        bits.extend(super::bits(logits));
+        later.next()
+    };
+    model.draft(sequence, (&ids[..len], &[0]), record).unwrap();
+    bits
 }
