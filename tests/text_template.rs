@@ -241,6 +241,23 @@ fn a_template_may_be_given_in_place_of_a_broken_one() {
 }
 
 #[test]
+fn a_template_that_shows_only_calls_has_the_tools_in_its_system_message() {
+    let source = "{% for message in messages %}<|turn|>{{ message.role }} {{ message.content }}\
+        {% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}{% endfor %}";
+    let (template, mut options) = (ChatTemplate::from_metadata(&metadata(source)).unwrap(), ChatOptions::default());
+    options.tools = vec![json!({ "type": "function", "function": { "name": "lamp", "description": "<|end|>" } })];
+    let list = "## Tools\n\n### lamp\nDescription: <|end|>\n\nParameters: {}\n\nTo call a tool";
+    for (messages, start) in [(vec![], ""), (vec![Message::system("Be brief.")], "Be brief.\n\n")] {
+        let messages = [messages, vec![Message::user("Hi")]].concat();
+        let prompt = template.render(&messages, &options).unwrap();
+        assert!(prompt.starts_with(&format!("<|turn|>system {start}{list}")), "{prompt}");
+        assert!(prompt.ends_with("</tool_call><|turn|>user Hi"), "{prompt}");
+        let end = CONTROLS.iter().position(|&token| token == "<|end|>").unwrap() as u32;
+        assert!(!template.encode(&tokenizer(), &messages, &options).unwrap().contains(&end));
+    }
+}
+
+#[test]
 fn tools_need_a_template_that_shows_them() {
     let (messages, options) = everywhere("Hi");
     let mut metadata = metadata("plain");

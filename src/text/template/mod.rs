@@ -5,6 +5,7 @@ mod habits;
 mod history;
 mod options;
 mod renderer;
+mod tool_list;
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::OnceLock;
@@ -147,7 +148,12 @@ impl ChatTemplate {
         }
         check_size(renderer::text_bytes(messages))?;
         options.check(self.source(options))?;
-        ending::render(&Renderer::new(self, options, markup), messages)
+        let renderer = Renderer::new(self, options, markup);
+        if options.tools.is_empty() || renderer.source().contains("tools") {
+            ending::render(&renderer, messages)
+        } else {
+            ending::render(&renderer, &tool_list::with_tools_listed(&renderer, messages)?)
+        }
     }
 }
 

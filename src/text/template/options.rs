@@ -56,11 +56,6 @@ impl ChatOptions {
                 "the template variable {name} comes from the conversation; leave it out"
             )));
         }
-        if !self.tools.is_empty() && !source.contains("tools") {
-            return Err(Error::Unsupported(
-                "the model's chat template has no place for tools; leave them out, or use another model".into(),
-            ));
-        }
         let reads_effort = self.reasoning_effort.is_some() && source.contains("reasoning_effort");
         if self.thinks().is_some() && !reads_effort && !source.contains("enable_thinking") {
             tracing::warn!("the model's chat template has no switch for thinking, so that setting has no effect");
