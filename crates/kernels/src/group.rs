@@ -20,4 +20,6 @@ pub struct Group {
     pub half_scaled_sums: [[f32; 2]; GROUP_BLOCKS],
     /// The same for each half, and `HALF_OFFSET`.
     pub half_offset_sums: [[i32; 2]; GROUP_BLOCKS],
+    /// `QUARTER_OFFSET` times the pair sums of each eight codes.
+    pub quarter_offset_sums: [[[i16; 2]; 4]; GROUP_BLOCKS],
 }

@@ -20,6 +20,8 @@ pub const CACHE_LINE: usize = 64;
 /// The largest offsets that weights' codes carry: in types that scale whole blocks, and in those that scale halves.
 pub const BLOCK_OFFSET: i32 = 128;
 pub const HALF_OFFSET: i32 = 32;
+/// The offset of every type that 16-bit sums take in quarters of a block.
+pub const QUARTER_OFFSET: i32 = 64;
 
 /// How keys and values are kept.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,45 +1,28 @@
 //! The IQ1, IQ2 and IQ3 types, whose codes each choose several weights from a code book.
 //!
 //! A group is [expanded](super::expanded) to nibbles. The low three bits of a nibble are the book's number for the value,
-//! and the top bit is its sign, or in IQ1 the direction of its shift. An **octet** is eight values, which fill a word of
-//! nibbles. Packing puts the sign of an octet's value in that value's nibble, at the bit that is the octet's place in its
-//! block, so that one shift brings an octet's signs to the top.
+//! and the top bit is its sign, or in IQ1 the direction of its shift. Packing puts the sign of an
+//! [octet](super::book)'s value in that value's nibble, at the bit that is the octet's place in its block, so that one
+//! shift brings an octet's signs to the top.
 
 use widelane_quant::code_books as books;
 
+use super::book::{Book, nibble_of};
 use super::format::offset_table;
 use super::pack::{Plane, field, move_bits, rewrite};
 use super::{Expanded, FloatField, Rows};
 use crate::layout::{GROUP_BLOCKS, PANEL_ROWS};
-use crate::loops::lanes::{Book, Lanes};
+use crate::loops::lanes::{Lanes, forget_memory};
 
 const TOP_BITS: u32 = 0x8888_8888;
 const EVEN_BYTES: u32 = 0x00ff_00ff;
 
-/// Which nibble of a word holds an octet's `value`.
-const fn nibble_of(value: usize) -> usize {
-    value % 4 * 2 + value / 4
-}
-
-/// The book with its entries as [`octets`] and [`octet_of_quads`] want them: for an octet, the first four nibbles in the
-/// low two bits of the entry's nibbles, and the last four in the high two; for a quad, values 0, 2, 1 and 3.
-const fn rearranged<const N: usize>(book: &[u16; N], values: usize) -> Book<N> {
-    let (mut entries, mut at) = ([0; N], 0);
-    while at < N * values {
-        let (entry, value, bits) = (at / values, at % values, 16 / values);
-        let to = if values == 8 { nibble_of(value) % 4 * 4 + nibble_of(value) / 4 * 2 } else { [0, 8, 4, 12][value] };
-        entries[entry] |= (book[entry] >> (value * bits) & ((1 << bits) - 1)) << to;
-        at += 1;
-    }
-    Book::new(entries)
-}
-
-static IQ1_BOOK: Book<2048> = rearranged(&books::IQ1_S_BOOK, 8);
-static IQ2_XXS_BOOK: Book<256> = rearranged(&books::IQ2_XXS_BOOK, 8);
-static IQ2_XS_BOOK: Book<512> = rearranged(&books::IQ2_XS_BOOK, 8);
-static IQ2_S_BOOK: Book<1024> = rearranged(&books::IQ2_S_BOOK, 8);
-static IQ3_XXS_BOOK: Book<256> = rearranged(&books::IQ3_XXS_BOOK, 4);
-static IQ3_S_BOOK: Book<512> = rearranged(&books::IQ3_S_BOOK, 4);
+static IQ1_BOOK: Book<2048, 8> = Book::new(&books::IQ1_S_BOOK);
+static IQ2_XXS_BOOK: Book<256, 8> = Book::new(&books::IQ2_XXS_BOOK);
+static IQ2_XS_BOOK: Book<512, 8> = Book::new(&books::IQ2_XS_BOOK);
+static IQ2_S_BOOK: Book<1024, 8> = Book::new(&books::IQ2_S_BOOK);
+static IQ3_XXS_BOOK: Book<256, 4> = Book::new(&books::IQ3_XXS_BOOK);
+static IQ3_S_BOOK: Book<512, 4> = Book::new(&books::IQ3_S_BOOK);
 
 /// A table of the `levels`, and from 8 on of their negations.
 const fn signed_table(levels: &[i8], offset: i32) -> Option<[u8; 16]> {
@@ -62,49 +45,15 @@ struct HighBits<L: Lanes> {
     step: usize,
 }
 
-/// The entries of codes `first` and `first + 2` among the four whose low bytes are in `low`.
-///
-/// # Safety
-/// The codes must be within the book.
+/// Codes `first` and `first + 2` among the four whose low bytes are in `low`.
 #[inline(always)]
-unsafe fn entries<L: Lanes, const N: usize>(
-    rows: Rows<L>,
-    book: &Book<N>,
-    (low, high): (L::Int, Option<HighBits<L>>),
-    first: usize,
-) -> L::Int {
+fn pair<L: Lanes>(rows: Rows<L>, (low, high): (L::Int, Option<HighBits<L>>), first: usize) -> L::Int {
     let (lanes, mut codes) = (rows.lanes, rows.moved(low, 8 * first, EVEN_BYTES, 0));
     if let Some(HighBits { word, count, step }) = high {
         codes = lanes.or(codes, rows.moved(word, first * step, (1 << count) - 1, 8));
         codes = lanes.or(codes, rows.moved(word, (first + 2) * step, (1 << count) - 1, 24));
     }
-    lanes.look_up_pairs(book, codes)
-}
-
-/// A block's four octets, with no top bits, from a code for each.
-///
-/// # Safety
-/// As for [`entries`].
-#[inline(always)]
-unsafe fn octets<L: Lanes, const N: usize>(
-    rows: Rows<L>,
-    book: &Book<N>,
-    codes: (L::Int, Option<HighBits<L>>),
-) -> [L::Int; 4] {
-    let (lanes, mut octets) = (rows.lanes, [codes.0; 4]);
-    unroll!(first in [0 1] {
-        let pair = entries(rows, book, codes, first);
-        octets[first] = lanes.or(rows.moved(pair, 0, 0x3333, 0), rows.moved(pair, 2, 0x3333, 16));
-        octets[first + 2] = lanes.or(rows.moved(pair, 16, 0x3333, 0), rows.moved(pair, 18, 0x3333, 16));
-    });
-    octets
-}
-
-/// One octet, from the entries of its two quads. This swaps the first's odd nibbles with the second's even ones.
-#[inline(always)]
-fn octet_of_quads<L: Lanes>(lanes: L, pair: L::Int) -> L::Int {
-    let differences = lanes.and(lanes.xor(pair, lanes.shift_right(pair, 12)), lanes.int(0xf0f0));
-    lanes.xor(pair, lanes.xor(differences, lanes.shift_left(differences, 12)))
+    codes
 }
 
 /// Replaces the top nibble by the eighth signs, which make the number of negative values in each octet even.
@@ -141,9 +90,13 @@ fn recode_signs(plane: &mut Plane, each: usize) {
 }
 
 /// Declares a type of this file. Its scales are 1, 3, 5 and so on, and its factor is `$share` of the file's f16.
+///
+/// `$codes` is the low bytes of four codes, with their high bits: one of the `$words` that each block has. `$each_block`
+/// then adds the signs and the scales.
 macro_rules! code_book_type {
     ($name:ident $fields:tt, $table:expr, offset: $offset:literal, largest: $largest:literal, halves: $halves:literal,
-     factor: $share:literal * $at:literal, |$rows:ident, $out:ident, $block:ident| $each_block:block) => {
+     factor: $share:literal * $at:literal, book: $book:ident, |$rows:ident, $word:ident in $words:literal| $codes:expr,
+     |$out:ident, $block:ident, $octets:ident| $each_block:block) => {
         record! {
             $name $fields
             const OFFSET: i32 = $offset;
@@ -155,25 +108,37 @@ macro_rules! code_book_type {
             fn scale(rows, block, half) -> Int { rows.expanded_scale(block, half) }
             fn factor(rows, _block) -> Float { rows.lanes.mul(rows.expanded_factor(), rows.lanes.float($share)) }
             expand($rows, $out) {
+                let mut pairs = [$rows.lanes.int(0); 2 * $words * GROUP_BLOCKS];
+                for $word in 0..$words * GROUP_BLOCKS {
+                    let codes = $codes;
+                    unroll!(first in [0 1] { pairs[2 * $word + first] = pair($rows, codes, first) });
+                }
+                // The codes are read back from memory, where a lane costs one load.
+                forget_memory();
                 $out.set_factor($rows.f16($at));
-                for $block in 0..GROUP_BLOCKS $each_block
+                for $block in 0..GROUP_BLOCKS {
+                    let $octets = $book.octets($rows, pairs.as_ptr().add(2 * $words * $block));
+                    $each_block
+                }
             }
         }
     };
 }
 
 code_book_type!(IQ1_S {}, offset_table(IQ1_VALUES, 16), offset: 16, largest: 9, halves: false, factor: 0.125 * 0,
-|rows, out, block| {
+book: IQ1_BOOK, |rows, word in 1| {
+    (rows.word(2 + 4 * word), Some(HighBits { word: bits_of_block(rows, 34, 16, word), count: 3, step: 3 }))
+}, |out, block, octets| {
     let (lanes, rest) = (rows.lanes, bits_of_block(rows, 34, 16, block));
-    let octets = octets(rows, &IQ1_BOOK, (rows.word(2 + 4 * block), Some(HighBits { word: rest, count: 3, step: 3 })));
     set_signed(lanes, out, block, octets, lanes.shift_right_signed(lanes.shift_left(rest, 16), 31));
     out.set_odd_scale(block, 0, rows.moved(rest, 12, 7, 0));
 });
 
 code_book_type!(IQ1_M { words: 0..56, floats: &[FloatField::F16(54)], recode: Some(recode_iq1_m) },
-offset_table(IQ1_VALUES, 16), offset: 16, largest: 9, halves: true, factor: 0.125 * 54, |rows, out, block| {
+offset_table(IQ1_VALUES, 16), offset: 16, largest: 9, halves: true, factor: 0.125 * 54, book: IQ1_BOOK, |rows, word in 1| {
+    (rows.word(4 * word), Some(HighBits { word: bits_of_block(rows, 32, 16, word), count: 3, step: 4 }))
+}, |out, block, octets| {
     let (lanes, rest) = (rows.lanes, bits_of_block(rows, 32, 16, block));
-    let octets = octets(rows, &IQ1_BOOK, (rows.word(4 * block), Some(HighBits { word: rest, count: 3, step: 4 })));
     unroll!(octet in [0 1 2 3] {
         let lowered = lanes.shift_right_signed(lanes.shift_left(rest, 28 - 4 * octet), 31);
         out.set_codes(block, octet, lanes.or(octets[octet], lanes.and(lowered, lanes.int(TOP_BITS as i32))));
@@ -203,8 +168,8 @@ fn recode_iq1_m(planes: &mut [Plane]) {
 const IQ2_TABLE: Option<[u8; 16]> = signed_table(&books::IQ2_XXS_LEVELS, 64);
 
 code_book_type!(IQ2_XXS { recode: Some(recode_iq2_xxs) }, IQ2_TABLE, offset: 64, largest: 43, halves: false,
-factor: 0.125 * 0, |rows, out, block| {
-    let (octets, rest) = (octets(rows, &IQ2_XXS_BOOK, (rows.word(2 + 8 * block), None)), rows.word(6 + 8 * block));
+factor: 0.125 * 0, book: IQ2_XXS_BOOK, |rows, word in 1| (rows.word(2 + 8 * word), None), |out, block, octets| {
+    let rest = rows.word(6 + 8 * block);
     set_signed(rows.lanes, out, block, octets, with_parity(rows, rest));
     out.set_odd_scale(block, 0, rows.lanes.shift_right(rest, 28));
 });
@@ -225,11 +190,11 @@ unsafe fn set_scales_of_halves<L: Lanes>(rows: Rows<L>, out: Expanded<L>, offset
 }
 
 code_book_type!(IQ2_XS { recode: Some(recode_iq2_xs) }, IQ2_TABLE, offset: 64, largest: 43, halves: true,
-factor: 0.125 * 0, |rows, out, block| {
-    let rest = rows.word(6 + 8 * block);
-    let high = HighBits { word: rows.lanes.shift_right(rest, 28), count: 1, step: 1 };
-    let octets = octets(rows, &IQ2_XS_BOOK, (rows.word(2 + 8 * block), Some(high)));
-    set_signed(rows.lanes, out, block, octets, with_parity(rows, rest));
+factor: 0.125 * 0, book: IQ2_XS_BOOK, |rows, word in 1| {
+    let high = HighBits { word: rows.lanes.shift_right(rows.word(6 + 8 * word), 28), count: 1, step: 1 };
+    (rows.word(2 + 8 * word), Some(high))
+}, |out, block, octets| {
+    set_signed(rows.lanes, out, block, octets, with_parity(rows, rows.word(6 + 8 * block)));
     set_scales_of_halves(rows, out, 66, block);
 });
 
@@ -249,9 +214,9 @@ fn recode_iq2_xs(planes: &mut [Plane]) {
 }
 
 code_book_type!(IQ2_S { recode: Some(recode_iq2_s) }, IQ2_TABLE, offset: 64, largest: 43, halves: true,
-factor: 0.125 * 0, |rows, out, block| {
-    let high = HighBits { word: bits_of_block(rows, 66, 8, block), count: 2, step: 2 };
-    let octets = octets(rows, &IQ2_S_BOOK, (rows.word(2 + 4 * block), Some(high)));
+factor: 0.125 * 0, book: IQ2_S_BOOK, |rows, word in 1| {
+    (rows.word(2 + 4 * word), Some(HighBits { word: bits_of_block(rows, 66, 8, word), count: 2, step: 2 }))
+}, |out, block, octets| {
     set_signed(rows.lanes, out, block, octets, rows.word(34 + 4 * block));
     set_scales_of_halves(rows, out, 74, block);
 });
@@ -259,29 +224,6 @@ factor: 0.125 * 0, |rows, out, block| {
 #[multiversion::multiversion(targets("x86_64+avx2"))]
 fn recode_iq2_s(planes: &mut [Plane]) {
     planes[GROUP_BLOCKS..2 * GROUP_BLOCKS].iter_mut().for_each(|plane| recode_signs(plane, 8));
-}
-
-/// A block's four octets, with no top bits, from the two words of codes at `offset`, and their ninth bits if any.
-///
-/// # Safety
-/// As for the methods of [`Rows`], and for [`entries`].
-#[inline(always)]
-unsafe fn octets_of_quads<L: Lanes, const N: usize>(
-    rows: Rows<L>,
-    book: &Book<N>,
-    offset: usize,
-    ninth_bits: Option<L::Int>,
-) -> [L::Int; 4] {
-    let mut octets = [rows.lanes.int(0); 4];
-    unroll!(octet in [0 1 2 3] {
-        let high = match ninth_bits {
-            Some(all) => Some(HighBits { word: rows.lanes.shift_right(all, octet / 2 * 4), count: 1, step: 1 }),
-            None => None,
-        };
-        let pair = entries(rows, book, (rows.word(offset + octet / 2 * 4), high), octet % 2);
-        octets[octet] = octet_of_quads(rows.lanes, pair);
-    });
-    octets
 }
 
 /// Swaps the middle two of each four codes, so that an octet's two are both even bytes or both odd ones.
@@ -293,8 +235,9 @@ fn pair_quads(planes: &mut [Plane]) {
 }
 
 code_book_type!(IQ3_XXS { recode: Some(recode_iq3_xxs) },
-signed_table(&books::IQ3_XXS_LEVELS, 128), offset: 128, largest: 62, halves: false, factor: 0.25 * 0, |rows, out, block| {
-    let (octets, rest) = (octets_of_quads(rows, &IQ3_XXS_BOOK, 2 + 8 * block, None), rows.word(66 + 4 * block));
+signed_table(&books::IQ3_XXS_LEVELS, 64), offset: 64, largest: 62, halves: false, factor: 0.25 * 0,
+book: IQ3_XXS_BOOK, |rows, word in 2| (rows.word(2 + 4 * word), None), |out, block, octets| {
+    let rest = rows.word(66 + 4 * block);
     set_signed(rows.lanes, out, block, octets, with_parity(rows, rest));
     out.set_odd_scale(block, 0, rows.lanes.shift_right(rest, 28));
 });
@@ -306,8 +249,10 @@ fn recode_iq3_xxs(planes: &mut [Plane]) {
 }
 
 code_book_type!(IQ3_S { recode: Some(recode_iq3_s) },
-signed_table(&books::IQ3_S_LEVELS, 16), offset: 16, largest: 15, halves: false, factor: 1.0 * 0, |rows, out, block| {
-    let octets = octets_of_quads(rows, &IQ3_S_BOOK, 2 + 8 * block, Some(bits_of_block(rows, 66, 8, block)));
+signed_table(&books::IQ3_S_LEVELS, 16), offset: 16, largest: 15, halves: false, factor: 1.0 * 0,
+book: IQ3_S_BOOK, |rows, word in 2| {
+    (rows.word(2 + 4 * word), Some(HighBits { word: bits_of_block(rows, 66, 4, word), count: 1, step: 1 }))
+}, |out, block, octets| {
     set_signed(rows.lanes, out, block, octets, rows.word(74 + 4 * block));
     out.set_odd_scale(block, 0, rows.moved(bits_of_block(rows, 106, 4, block), 0, 15, 0));
 });

@@ -63,6 +63,7 @@ macro_rules! record {
     };
 }
 
+mod book;
 mod code_books;
 mod expanded;
 mod floats;

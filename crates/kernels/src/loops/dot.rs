@@ -4,7 +4,7 @@ use super::lanes::{Lanes, forget_memory};
 use crate::Isa;
 use crate::formats::{Format, Rows};
 use crate::group::Group;
-use crate::layout::{BLOCK_OFFSET, HALF_OFFSET};
+use crate::layout::{BLOCK_OFFSET, HALF_OFFSET, QUARTER_OFFSET};
 
 pub type Int<D> = <<D as Dot>::Lanes as Lanes>::Int;
 pub type Float<D> = <<D as Dot>::Lanes as Lanes>::Float;
@@ -106,6 +106,8 @@ pub enum Cut {
     Whole,
     /// 8 products of magnitude at most 32 × 127.
     Halves,
+    /// 4 products of magnitude at most 63 × 127.
+    Quarters,
     /// 8-bit codes, as a plane of low nibbles (lines 0 to 7) and one of high nibbles (lines 8 to 15).
     Nibbles,
 }
@@ -114,6 +116,7 @@ pub const fn cut<F: Format>() -> Cut {
     match F::LARGEST {
         ..=16 if !F::HALVES => Cut::Whole,
         ..=32 => Cut::Halves,
+        ..=63 if F::OFFSET == QUARTER_OFFSET => Cut::Quarters,
         _ => Cut::Nibbles,
     }
 }
@@ -121,7 +124,7 @@ pub const fn cut<F: Format>() -> Cut {
 pub const fn tile_tokens<D: Dot, F: Format>() -> usize {
     match cut::<F>() {
         Cut::Nibbles if D::NARROW_SUMS => D::TILE_TOKENS_WITH_NIBBLES,
-        Cut::Halves if D::NARROW_SUMS => D::TILE_TOKENS[1],
+        Cut::Halves | Cut::Quarters if D::NARROW_SUMS => D::TILE_TOKENS[1],
         _ => D::TILE_TOKENS[F::HALVES as usize],
     }
 }

@@ -4,7 +4,7 @@ use super::lanes::{Lanes, PARTIAL_SUMS, fold_partial_sums};
 use super::math::{self, ROUNDER};
 use crate::Isa;
 use crate::group::Group;
-use crate::layout::{BLOCK, BLOCK_OFFSET, GROUP_BLOCKS, HALF_OFFSET};
+use crate::layout::{BLOCK, BLOCK_OFFSET, GROUP_BLOCKS, HALF_OFFSET, QUARTER_OFFSET};
 
 /// The function that a gate passes through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +65,7 @@ pub unsafe fn quantize<L: Lanes>(lanes: L, values: &[f32], part: &mut GroupPart<
             let rounded = lanes.fma(lanes.load(values), lanes.float(inverse), lanes.float(ROUNDER));
             lanes.write_i8(codes.add(at * L::COUNT), lanes.bits(rounded));
         }
-        let [low, high] = pair_sums(codes.cast::<[u64; 4]>().read_unaligned());
+        let (quarters, [low, high]) = pair_sums(codes.cast::<[u64; 4]>().read_unaligned());
         let total = |pair: [i16; 2]| i32::from(pair[0] + pair[1]);
         let whole = [low[0] + high[0], low[1] + high[1]];
         (*group).scales[block] = scale;
@@ -75,25 +75,28 @@ pub unsafe fn quantize<L: Lanes>(lanes: L, values: &[f32], part: &mut GroupPart<
         (*group).half_scaled_sums[block] = [scale * total(low) as f32, scale * total(high) as f32];
         (*group).offset_sums[block] = -BLOCK_OFFSET * total(whole);
         (*group).half_offset_sums[block] = [-HALF_OFFSET * total(low), -HALF_OFFSET * total(high)];
+        (*group).quarter_offset_sums[block] = quarters;
     }
 }
 
-/// For each half of a block, the sums of the codes at 4i and 4i + 1, and of those at 4i + 2 and 4i + 3.
+/// The sums of the codes at 4i and 4i + 1, and of those at 4i + 2 and 4i + 3: for each quarter of a block, times
+/// [`QUARTER_OFFSET`], and for each half.
 #[inline(always)]
-fn pair_sums(codes: [u64; 4]) -> [[i16; 2]; 2] {
+fn pair_sums(codes: [u64; 4]) -> ([[i16; 2]; 4], [[i16; 2]; 2]) {
     const EVEN_BYTES: u64 = 0x00ff_00ff_00ff_00ff;
-    let mut sums = [[0; 2]; 2];
-    for half in 0..2 {
+    let (mut quarters, mut halves) = ([[0; 2]; 4], [0_u32; 2]);
+    for quarter in 0..4 {
         // Biased by 128, the bytes add in 16-bit fields with no borrow between them.
-        let mut fields = 0;
-        for word in [codes[2 * half], codes[2 * half + 1]] {
-            let biased = word ^ 0x8080_8080_8080_8080;
-            fields += (biased & EVEN_BYTES) + (biased >> 8 & EVEN_BYTES);
-        }
-        fields += fields >> 32;
-        sums[half] = [fields as i16 - 8 * 128, (fields >> 16) as i16 - 8 * 128];
+        let biased = codes[quarter] ^ 0x8080_8080_8080_8080;
+        let fields = (biased & EVEN_BYTES) + (biased >> 8 & EVEN_BYTES);
+        let both = fields as u32 + (fields >> 32) as u32;
+        halves[quarter / 2] += both;
+        // The bias of four codes has become each field's top bit.
+        const { assert!(4 * 128 * QUARTER_OFFSET == 0x8000) };
+        quarters[quarter] = bytemuck::cast((both * QUARTER_OFFSET as u32) ^ 0x8000_8000);
     }
-    sums
+    let centred = |fields: u32| [fields as i16 - 8 * 128, (fields >> 16) as i16 - 8 * 128];
+    (quarters, [centred(halves[0]), centred(halves[1])])
 }
 
 /// By 32 partial sums of fused multiply-adds, folded by halving.

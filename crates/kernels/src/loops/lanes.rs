@@ -2,26 +2,6 @@
 
 use crate::{Isa, Prefetching};
 
-/// A table for [`Lanes::look_up_pairs`].
-#[repr(C, align(64))]
-pub struct Book<const N: usize> {
-    pub entries: [u16; N],
-    /// A gather reads a whole word at the last entry.
-    padding: u16,
-}
-
-impl<const N: usize> Book<N> {
-    pub const fn new(entries: [u16; N]) -> Self {
-        Self { entries, padding: 0 }
-    }
-
-    /// The first entry, from which the padding may be read too.
-    #[inline(always)]
-    pub fn start(&self) -> *const u16 {
-        std::ptr::from_ref(self).cast()
-    }
-}
-
 /// A register of 32-bit lanes. A value of the implementing type is proof that the CPU has the instructions.
 ///
 /// Every float operation is one correctly rounded IEEE operation, so all implementations give the same bits.
@@ -33,6 +13,8 @@ pub trait Lanes: Copy {
     const PREFETCHING: Prefetching;
     /// Lanes in a register; divides 16.
     const COUNT: usize;
+    /// The longest table that [`permute_pairs`](Self::permute_pairs) takes.
+    const MOST_PERMUTED: usize = 0;
     type Int: Copy;
     type Float: Copy;
 
@@ -77,15 +59,23 @@ pub trait Lanes: Copy {
     /// Returns `a`, which the compiler must have computed by this point, rather than keep its operands for later.
     fn settle(self, a: Self::Float) -> Self::Float;
 
-    /// Replaces each 16-bit half of each lane, which must be below `N`, by its entry in the book.
+    /// The entries for the low and for the high halves of a word for each lane. Each half must be below `N`.
+    ///
+    /// AVX2 takes these plain loads too: on Zen 3 they are faster than `vpgatherdd`.
     #[inline(always)]
-    unsafe fn look_up_pairs<const N: usize>(self, book: &Book<N>, indices: Self::Int) -> Self::Int {
-        let mut halves = [0_u16; 32];
-        self.write(halves.as_mut_ptr().cast(), indices);
-        for half in &mut halves[..2 * Self::COUNT] {
-            *half = *book.start().add(usize::from(*half));
+    unsafe fn gather_pairs<const N: usize>(self, table: &[u32; N], pairs: *const u32) -> [Self::Int; 2] {
+        let mut words = [[0_u32; 16]; 2];
+        for lane in 0..Self::COUNT {
+            // A plain read would become one for each half, and loads are what this waits for.
+            let pair = pairs.add(lane).read_volatile() as usize;
+            (words[0][lane], words[1][lane]) = (*table.get_unchecked(pair & 0xffff), *table.get_unchecked(pair >> 16));
         }
-        self.read(halves.as_ptr().cast())
+        [self.read(words[0].as_ptr().cast()), self.read(words[1].as_ptr().cast())]
+    }
+
+    /// Replaces each 16-bit half of each lane, which must be below `N`, by its entry in the table.
+    unsafe fn permute_pairs<const N: usize>(self, _table: &[u16; N], _indices: Self::Int) -> Self::Int {
+        unreachable!("only tables of up to `MOST_PERMUTED` entries are permuted")
     }
 
     #[inline(always)]

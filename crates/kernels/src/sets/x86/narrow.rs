@@ -134,13 +134,15 @@ pub unsafe fn terms<D: Dot<Lanes: Words>, F: Format, const R: usize, const T: us
         let (plane, span) = const { (part / spans::<F>(), part % spans::<F>()) };
         // Of two planes, the high one carries the offset.
         let offset = if const { planes::<F>() == 2 } { F::OFFSET / 16 * plane as i32 } else { F::OFFSET };
-        let sums = if const { spans::<F>() == 2 } {
+        let sums = if const { spans::<F>() == 4 } {
+            narrow_sums::<D, R, T, 2>(lanes, weights, tokens, block, 2 * span, offset)
+        } else if const { spans::<F>() == 2 } {
             narrow_sums::<D, R, T, 4>(lanes, weights, tokens, block, 8 * plane + 4 * span, offset)
         } else {
             narrow_sums::<D, R, T, 8>(lanes, weights, tokens, block, 8 * plane, offset)
         };
         each_vector!(r < R {
-            let half = if F::HALVES { span } else { 0 };
+            let half = if F::HALVES { 2 * span / spans::<F>() } else { 0 };
             let mut scale = if F::TWO_LEVELS { weights.scale(r, half) } else { lanes.int(0x0001_0001) };
             if plane == 1 {
                 scale = lanes.mul_words(scale, 16);
@@ -178,7 +180,11 @@ const fn planes<F: Format>() -> usize {
 
 /// The runs of a block's values that are summed apart.
 const fn spans<F: Format>() -> usize {
-    if F::HALVES || matches!(cut::<F>(), Cut::Halves) { 2 } else { 1 }
+    match cut::<F>() {
+        Cut::Quarters => 4,
+        Cut::Halves => 2,
+        Cut::Whole | Cut::Nibbles => F::SCALES_IN_BLOCK,
+    }
 }
 
 /// 16-bit sums over `QUADS` lines from `first_line`, for codes that carry `offset`.
@@ -199,7 +205,9 @@ unsafe fn narrow_sums<D: Dot<Lanes: Words>, const R: usize, const T: usize, cons
         let mut lines = [lanes.int(0); R];
         each_token!(t < T {
             let token = &*tokens.add(t);
-            if const { step == 0 } && offset != 0 {
+            if const { step == 0 && QUADS == 2 } {
+                sums[t] = [lanes.int(token.quarter_offset_sums[block][first_line / 2].as_ptr().cast::<i32>().read()); R];
+            } else if const { step == 0 } && offset != 0 {
                 let pair = match QUADS {
                     8 => &token.pair_sums[block],
                     _ => &token.half_pair_sums[block][first_line % 8 / 4],

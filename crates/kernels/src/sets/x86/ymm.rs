@@ -3,7 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use crate::loops::lanes::{Book, Lanes};
+use crate::loops::lanes::Lanes;
 use crate::{Isa, Prefetching};
 
 #[derive(Clone, Copy)]
@@ -27,13 +27,6 @@ impl Lanes for Ymm {
             let gathered = _mm256_permutevar8x32_epi32(low_bytes, _mm256_set1_epi64x(4 << 32));
             at.cast::<i64>().write_unaligned(_mm_cvtsi128_si64(_mm256_castsi256_si128(gathered)))
         }
-    }
-
-    #[inline(always)]
-    unsafe fn look_up_pairs<const N: usize>(self, book: &Book<N>, indices: __m256i) -> __m256i {
-        let low = gather(book.start(), self.and(indices, self.int(0xffff)));
-        let high = gather(book.start(), _mm256_srli_epi32::<16>(indices));
-        _mm256_blend_epi16::<0xaa>(low, _mm256_slli_epi32::<16>(high))
     }
 
     lane_ops! {
@@ -94,20 +87,4 @@ pub fn pinned(mut value: __m256i) -> __m256i {
     // SAFETY: the assembly is empty.
     unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
     value
-}
-
-/// The word at each of the entries, which must all be readable. The indices have a fixed register, since QEMU 7 ignores
-/// them in the fifth.
-#[inline]
-#[target_feature(enable = "avx2")]
-unsafe fn gather(entries: *const u16, indices: __m256i) -> __m256i {
-    let words;
-    asm!(
-        "vpxor {words}, {words}, {words}",
-        "vpcmpeqd {mask}, {mask}, {mask}",
-        "vpgatherdd {words}, [{entries} + 2 * ymm15], {mask}",
-        words = out(ymm_reg) words, entries = in(reg) entries, mask = out(ymm_reg) _,
-        in("ymm15") indices, options(pure, readonly, nostack, preserves_flags)
-    );
-    words
 }

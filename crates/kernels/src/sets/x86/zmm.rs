@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 
 use super::ymm::sum_by_halving;
-use crate::loops::lanes::{Book, Lanes};
+use crate::loops::lanes::Lanes;
 use crate::{Isa, Prefetching};
 
 #[derive(Clone, Copy)]
@@ -14,6 +14,7 @@ impl Lanes for Zmm {
     const ISA: Isa = Isa::Avx512;
     const PREFETCHING: Prefetching = Prefetching::OneStream;
     const COUNT: usize = 16;
+    const MOST_PERMUTED: usize = 1024;
     type Int = __m512i;
     type Float = __m512;
 
@@ -29,15 +30,10 @@ impl Lanes for Zmm {
     /// A permutation looks up 64 entries, and blends choose among the permutations. That beats gathers by seven times
     /// with 256 entries, and no longer does with 2,048.
     #[inline(always)]
-    unsafe fn look_up_pairs<const N: usize>(self, book: &Book<N>, indices: __m512i) -> __m512i {
-        if const { N > 1024 } {
-            let low = gather(book.start(), self.and(indices, self.int(0xffff)));
-            let high = gather(book.start(), _mm512_srli_epi32::<16>(indices));
-            return _mm512_mask_blend_epi16(0xaaaa_aaaa, low, _mm512_slli_epi32::<16>(high));
-        }
+    unsafe fn permute_pairs<const N: usize>(self, table: &[u16; N], indices: __m512i) -> __m512i {
         let mut found = [indices; 16];
         unroll!(part in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] below N / 64, {
-            let entries = book.start().add(64 * part);
+            let entries = table.as_ptr().add(64 * part);
             found[part] = _mm512_permutex2var_epi16(self.read(entries.cast()), indices, self.read(entries.add(32).cast()));
         });
         unroll!(level in [0 1 2 3] below (N / 64).ilog2() as usize, {
@@ -47,6 +43,15 @@ impl Lanes for Zmm {
             });
         });
         found[0]
+    }
+
+    #[inline(always)]
+    unsafe fn gather_pairs<const N: usize>(self, table: &[u32; N], pairs: *const u32) -> [__m512i; 2] {
+        let pairs = self.read(pairs.cast());
+        [
+            gather(table.as_ptr(), self.and(pairs, self.int(0xffff))),
+            gather(table.as_ptr(), _mm512_srli_epi32::<16>(pairs)),
+        ]
     }
 
     lane_ops! {
@@ -100,12 +105,12 @@ pub fn pinned(mut value: __m512i) -> __m512i {
 /// them in the upper sixteen.
 #[inline]
 #[target_feature(enable = "avx512f")]
-unsafe fn gather(entries: *const u16, indices: __m512i) -> __m512i {
+unsafe fn gather(entries: *const u32, indices: __m512i) -> __m512i {
     let words;
     asm!(
         "vpxord {words}, {words}, {words}",
         "kxnorw {mask}, k0, k0",
-        "vpgatherdd {words} {{{mask}}}, [{entries} + 2 * zmm15]",
+        "vpgatherdd {words} {{{mask}}}, [{entries} + 4 * zmm15]",
         words = out(zmm_reg) words, entries = in(reg) entries, mask = out(kreg) _,
         in("zmm15") indices, options(pure, readonly, nostack, preserves_flags)
     );
