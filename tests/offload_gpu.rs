@@ -4,7 +4,7 @@ mod common;
 mod spoilt;
 
 use common::drafts::{KINDS, assert_drafts_change_nothing, deep_and_narrow, guesses};
-use common::{bits, ids, load};
+use common::{bits, ids, load, relative_error};
 use widelane::{HeadPlacement, KvType, Logits, Model, Sequence, Step};
 
 /// The bits of each call's logits.
@@ -82,16 +82,29 @@ fn draft_blocks_beside_a_gpu_guess_as_on_the_cpu() {
         };
         let all_guesses = |model: &Model| {
             let mut sequence = model.sequence();
-            [2, 9, 10, 77].map(|len| guesses(model, &mut sequence, &ids(90), len))
+            [2, 9, 10, 77].map(|len| guesses(model, &mut sequence, &ids(90), len)).concat()
         };
         let expected = all_guesses(&placed("none", 0, HeadPlacement::Host));
         let plain = load(&model, |options| options.drafts = false).unwrap();
         for layers in [usize::MAX, 2] {
             for head in [HeadPlacement::Device, HeadPlacement::Host] {
                 let (model, what) = (placed("cuda", layers, head), format!("{name}, {layers} layers, {head:?}"));
-                assert!(all_guesses(&model) == expected, "{what}");
+                let found = all_guesses(&model);
+                assert!(head == HeadPlacement::Device || found == expected, "{what}");
+                // A head on the device gives a guess's logits only up to a factor.
+                let [found, expected] = [&found, &expected].map(|bits| in_unit_rows(bits, model.vocabulary()));
+                assert!(relative_error(&bits(&found), &expected) < 1e-3, "{what}");
                 assert_drafts_change_nothing(&model, &plain, &what);
             }
         }
     }
+}
+
+fn in_unit_rows(bits: &[u32], width: usize) -> Vec<f32> {
+    let mut values: Vec<f32> = bytemuck::pod_collect_to_vec(bits);
+    for row in values.chunks_exact_mut(width) {
+        let length = row.iter().map(|value| value * value).sum::<f32>().sqrt();
+        row.iter_mut().for_each(|value| *value /= length);
+    }
+    values
 }

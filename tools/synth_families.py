@@ -113,6 +113,7 @@ def nemotron() -> Model:
         "feed_forward_length": [1856 * (kind == "E") for kind in pattern],
         "expert_shared_feed_forward_length": 3712,
     }
+    keys["attention.layer_norm_epsilon"] = 1e-5
     sizes = {"conv_kernel": 4, "state_size": 128, "group_count": 8, "inner_size": 4096, "time_step_rank": 64}
     keys |= {f"ssm.{key}": value for key, value in sizes.items()}
     return model(

@@ -201,7 +201,7 @@ impl Body for Latent {
 
     fn emit(&self, pass: &mut Pass<'_, '_>, site: Site<'_>) -> Output<'_> {
         let (cpu, batch, spec) = (&mut *pass.cpu, &pass.batch, &self.spec);
-        let Memory { hidden, wide, mixed, branch, spare, angles, .. } = &mut *pass.memory;
+        let Memory { hidden, wide, branch, spare, angles, .. } = &mut *pass.memory;
         let (floats, angles, tokens, heads) = (cpu.floats(), &angles[self.angles], batch.rows(), spec.heads);
         cpu.enter("attn_absorb");
         if let Some((norm, expansion)) = &self.query_expansion {
@@ -225,13 +225,13 @@ impl Body for Latent {
         cpu.enter("attention");
         let shape =
             AttentionShape { heads, size: spec.entry(), sinks: None, query_stride: spec.entry(), selection: None };
-        cpu.attend(shape, batch.states::<KvCache>(site.sublayer), branch, mixed);
+        cpu.attend(shape, batch.states::<KvCache>(site.sublayer), branch, spare);
 
         cpu.enter("attn_output");
-        self.by_head(cpu, hidden, (mixed, spec.latent), &self.values, spare);
+        self.by_head(cpu, hidden, (spare, spec.latent), &self.values, wide);
         cpu.fill(hidden.reset(self.output.depth(), tokens, Matrix::forms([&self.output])), |row, out| {
             for (head, out) in out.chunks_exact_mut(spec.value_size).enumerate() {
-                copy_row(floats, spare, head * tokens + row, None, out);
+                copy_row(floats, wide, head * tokens + row, None, out);
             }
         });
         Output::Product(&self.output)

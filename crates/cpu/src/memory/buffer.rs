@@ -3,27 +3,34 @@
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
 
 use widelane_base::{Error, Result};
 use widelane_kernels::layout::CACHE_LINE;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Line([u8; CACHE_LINE]);
-
 /// A slice that starts on a cache line and keeps its memory when it shrinks, so that passes do not allocate.
-#[derive(Clone)]
 pub struct Buffer<T = f32> {
-    lines: Vec<Line>,
+    /// Plain bytes, which the allocator zeroes by taking fresh pages. So each page's fault falls to the thread that first
+    /// writes it, where aligned memory would all be cleared by the thread that asked.
+    bytes: Vec<u8>,
+    /// Where the first cache line starts within `bytes`.
+    start: usize,
     len: usize,
     element: PhantomData<T>,
 }
 
 impl<T> Default for Buffer<T> {
     fn default() -> Self {
-        Self { lines: Vec::new(), len: 0, element: PhantomData }
+        Self { bytes: Vec::new(), start: 0, len: 0, element: PhantomData }
+    }
+}
+
+impl<T: Pod> Clone for Buffer<T> {
+    fn clone(&self) -> Self {
+        let mut copy = Self::default();
+        copy.resized(self.len).copy_from_slice(self);
+        copy
     }
 }
 
@@ -36,9 +43,13 @@ impl<T: Pod> Buffer<T> {
 
     /// Keeps the elements that remain. New ones are zeros or left over from earlier use.
     pub fn resized(&mut self, len: usize) -> &mut [T] {
-        let lines = (len * size_of::<T>()).div_ceil(CACHE_LINE);
-        if lines > self.lines.len() {
-            self.lines.resize(lines, Line::zeroed());
+        let (needed, room) = (len * size_of::<T>(), self.bytes.len().saturating_sub(CACHE_LINE));
+        if needed > room {
+            let mut bytes = vec![0; needed.max(2 * room).next_multiple_of(CACHE_LINE) + CACHE_LINE];
+            let start = bytes.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+            let kept = &self.bytes[self.start..][..self.len * size_of::<T>()];
+            bytes[start..][..kept.len()].copy_from_slice(kept);
+            (self.bytes, self.start) = (bytes, start);
         }
         self.len = len;
         self
@@ -49,14 +60,19 @@ impl<T: Pod> Deref for Buffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        bytemuck::cast_slice(&bytemuck::cast_slice::<Line, u8>(&self.lines)[..self.len * size_of::<T>()])
+        match self.len {
+            0 => &[],
+            len => bytemuck::cast_slice(&self.bytes[self.start..][..len * size_of::<T>()]),
+        }
     }
 }
 
 impl<T: Pod> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        let bytes = bytemuck::cast_slice_mut::<Line, u8>(&mut self.lines);
-        bytemuck::cast_slice_mut(&mut bytes[..self.len * size_of::<T>()])
+        match self.len {
+            0 => &mut [],
+            len => bytemuck::cast_slice_mut(&mut self.bytes[self.start..][..len * size_of::<T>()]),
+        }
     }
 }
 
