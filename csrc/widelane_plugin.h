@@ -17,7 +17,7 @@
 extern "C" {
 #endif
 
-/* Changes with any change of layout or meaning. The host loads only its own version. */
+/* Changes with any change of layout or meaning. The host also loads version 2, which is in widelane_sublayers.h. */
 #define WL_ABI_VERSION 1
 
 typedef int32_t wl_status;

@@ -14,6 +14,8 @@ const PRIOR_CHANCE: f32 = 0.7;
 /// run, and later leave one out now and then.
 const FIRST_SINGLE_PASSES: usize = 2;
 const MOST_PASSES_BETWEEN_SINGLES: usize = 48;
+/// The quickest of this many guesses is believed. The first also takes in the prompt.
+const FIRST_TIMED_GUESSES: usize = 4;
 
 pub fn blend(mean: &mut f32, observed: f32) {
     *mean += NEWEST * (observed - *mean);
@@ -113,18 +115,31 @@ impl Odds {
 /// What one guess of a model costs, as a share of a pass of one row.
 pub struct Effort {
     cost: f32,
+    /// What its bytes suggest, which is far too little where the model runs on a device and the guess does not.
     prior: f32,
+    /// The least that one has cost, and how many have been timed.
+    least: f32,
+    timed: usize,
 }
 
 impl Effort {
     pub fn new(prior: f32) -> Self {
-        Self { cost: prior, prior }
+        Self { cost: prior, prior, least: f32::INFINITY, timed: 0 }
+    }
+
+    /// The least that a guess is expected to cost.
+    fn floor(&self) -> f32 {
+        if self.timed < FIRST_TIMED_GUESSES { self.prior } else { self.prior.max(self.least) }
     }
 
     pub fn observe(&mut self, costs: &Costs, time: Duration) {
         if let Some(share) = costs.share(time) {
+            (self.least, self.timed) = (self.least.min(share), self.timed + 1);
             let share = share.min(self.cost * 2.0);
             blend(&mut self.cost, share);
+            if self.timed >= FIRST_TIMED_GUESSES {
+                self.cost = self.cost.max(self.least);
+            }
         }
     }
 
@@ -135,7 +150,7 @@ impl Effort {
             // Having backed off, it tries again in time, and what it then finds counts for more.
             odds.chance += (PRIOR_CHANCE - odds.chance).max(0.0) / 256.0;
             odds.weight += (2.0 - odds.weight) / 32.0;
-            self.cost += (self.prior - self.cost) / 128.0;
+            self.cost += (self.floor() - self.cost) / 128.0;
         }
         promise
     }
@@ -157,6 +172,19 @@ mod tests {
             (tokens, time) = (tokens + right + 1, time + 1.0 + 0.2 * count as f32);
         }
         time / tokens as f32
+    }
+
+    #[test]
+    fn guesses_that_cost_far_more_than_their_bytes_suggest_soon_stop() {
+        let (mut costs, mut odds, mut effort) = (Costs::new(false), Odds::default(), Effort::new(0.08));
+        let mut guesses = 0;
+        for _ in 0..1000 {
+            let count = effort.promise(&mut odds, &Offer { rows: 1, most: 15, costs: &costs }).count;
+            (0..count).for_each(|_| effort.observe(&costs, Duration::from_millis(900)));
+            costs.observe(1 + count, Duration::from_secs(1));
+            guesses += count;
+        }
+        assert!((FIRST_TIMED_GUESSES..12).contains(&guesses), "{guesses}");
     }
 
     #[test]
