@@ -98,7 +98,7 @@ def glm() -> Model:
 
 
 def nemotron() -> Model:
-    """Its rows are no multiple of 256, so a Q4_K_M file of it is Q5_0."""
+    """Its rows are no multiple of 256, so a Q4_K_M file of it is Q5_0. Attention is early, or a prompt would skip it."""
     mamba: list[Tensor] = [
         ("ssm_in", (2688, 10304), Q5_0),
         ("ssm_out", (4096, 2688), Q4_K),
@@ -107,7 +107,7 @@ def nemotron() -> Model:
     mamba += [("ssm_conv1d", (4, 6144), F32), ("ssm_conv1d.bias", (6144,), F32), ("ssm_dt.bias", (64,), F32)]
     mamba += [("ssm_a", (1, 64), F32), ("ssm_d", (1, 64), F32)]
     experts = [*router(2688, 128), *ffn(2688, 1856, Q5_0, "_exps", 128)[1:], *ffn(2688, 3712, Q5_0, "_shexp")[1:]]
-    pattern, bodies = "MEM*E", {"M": mamba, "E": experts, "*": attention(2688, 4096, 256, Q5_0)}
+    pattern, bodies = "M*EME", {"M": mamba, "E": experts, "*": attention(2688, 4096, 256, Q5_0)}
     keys = heads(32, [2 * (kind == "*") for kind in pattern], 128) | routing(128, 6, 1856, 2.5)
     keys |= {
         "feed_forward_length": [1856 * (kind == "E") for kind in pattern],

@@ -77,8 +77,8 @@ pub trait Dot: Copy {
     const FOLD: Fold = Fold::Convert;
     /// Whether sums are 16 bits wide, which cuts blocks as [`Cut`] says.
     const NARROW_SUMS: bool = false;
-    /// The tokens in a register tile where narrow sums cut a block into planes.
-    const TILE_TOKENS_WITH_NIBBLES: usize = 2;
+    /// The tokens in a register tile where narrow sums cut a block into quarters or planes.
+    const TILE_TOKENS_WITH_LARGE_CODES: usize = 2;
 
     #[inline(always)]
     unsafe fn line<F: Format>(self, rows: Rows<Self::Lanes>, block: usize, line: usize) -> Int<Self> {
@@ -123,8 +123,8 @@ pub const fn cut<F: Format>() -> Cut {
 
 pub const fn tile_tokens<D: Dot, F: Format>() -> usize {
     match cut::<F>() {
-        Cut::Nibbles if D::NARROW_SUMS => D::TILE_TOKENS_WITH_NIBBLES,
-        Cut::Halves | Cut::Quarters if D::NARROW_SUMS => D::TILE_TOKENS[1],
+        Cut::Quarters | Cut::Nibbles if D::NARROW_SUMS => D::TILE_TOKENS_WITH_LARGE_CODES,
+        Cut::Halves if D::NARROW_SUMS => D::TILE_TOKENS[1],
         _ => D::TILE_TOKENS[F::HALVES as usize],
     }
 }

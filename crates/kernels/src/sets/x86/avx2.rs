@@ -22,7 +22,7 @@ kernel_set! {
 #[derive(Clone, Copy)]
 struct Maddubs(());
 
-/// Two planes of nibbles go fastest in tiles of the whole panel by two tokens.
+/// Quarters and planes of nibbles go fastest in tiles of the whole panel by two tokens.
 ///
 /// # Safety
 /// As for [`gemm`].
@@ -33,7 +33,7 @@ unsafe fn narrow_gemm<F: Format, D: Dot, const R: usize>(
     out: *mut PanelRow,
     staging: &mut Staging,
 ) {
-    if const { matches!(cut::<F>(), Cut::Nibbles) } {
+    if const { matches!(cut::<F>(), Cut::Quarters | Cut::Nibbles) } {
         gemm::<F, D, 4>(dot, job, out, staging)
     } else {
         gemm::<F, D, R>(dot, job, out, staging)
@@ -42,7 +42,7 @@ unsafe fn narrow_gemm<F: Format, D: Dot, const R: usize>(
 
 // Two registers by four tokens are 8 sums. Two lines, a token's quad and the products on their way to the sums take
 // most of the other 8 registers. In two parts, three tokens have 6 sums and the first part's 6 totals.
-narrow_dot!(Maddubs, Isa::Avx2, Ymm, tile_tokens: 4, with_halves: 3, with_nibbles: 2);
+narrow_dot!(Maddubs, Isa::Avx2, Ymm, tile_tokens: 4, with_halves: 3, with_large_codes: 2);
 
 impl Words for Ymm {
     lane_ops! {

@@ -24,7 +24,7 @@ struct Maddubs(());
 // The whole panel by four tokens is 8 narrow sums, 8 totals of a first part and 8 float sums, which leaves 8 registers
 // for the operands. Six tokens would fit where there is one part, but each multiply has an addition beside it, so
 // loads are not what the loop waits for.
-narrow_dot!(Maddubs, Isa::Avx512, Zmm, tile_tokens: 4, with_halves: 4, with_nibbles: 4,
+narrow_dot!(Maddubs, Isa::Avx512, Zmm, tile_tokens: 4, with_halves: 4, with_large_codes: 4,
     const SUMS_IN_REGISTERS: bool = true;
 );
 

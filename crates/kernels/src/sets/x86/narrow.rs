@@ -29,13 +29,13 @@ pub trait Words: Lanes {
 macro_rules! narrow_dot {
     (
         $dot:ident, $isa:expr, $lanes:ident,
-        tile_tokens: $whole:literal, with_halves: $halves:literal, with_nibbles: $nibbles:literal $(, $($item:item)*)?
+        tile_tokens: $whole:literal, with_halves: $halves:literal, with_large_codes: $large:literal $(, $($item:item)*)?
     ) => {
         impl Dot for $dot {
             const ISA: Isa = $isa;
             const TILE_TOKENS: [usize; 2] = [$whole, $halves];
             const NARROW_SUMS: bool = true;
-            const TILE_TOKENS_WITH_NIBBLES: usize = $nibbles;
+            const TILE_TOKENS_WITH_LARGE_CODES: usize = $large;
             type Lanes = $lanes;
 
             $($($item)*)?
