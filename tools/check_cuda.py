@@ -59,7 +59,10 @@ SMALL = {
     "mixed-experts": (synth.Shape("qwen3moe", 4, 256, 256, 4, 2, 64, 301, False, experts=24), KINDS),
     "mixed-hybrid": (synth.Shape("qwen35", 4, 256, 512, 2, 1, 256, 301, True, delta=(2, 6, 128)), KINDS),
     "mixed-qwen3": (synth.Shape("qwen3", 3, 512, 256, 12, 1, 128, 301, True), KINDS),
-    "ragged-low-bits": (synth.Shape("llama", 3, 384, 640, 6, 6, 64, 301, False), [k for k in KINDS if 32 < k.values < 256]),
+    "ragged-low-bits": (
+        synth.Shape("llama", 3, 384, 640, 6, 6, 64, 301, False),
+        [k for k in KINDS if 32 < k.values < 256],
+    ),
     "ragged": (synth.Shape("llama", 3, 288, 352, 6, 6, 80, 301, False), [k for k in KINDS if k.values <= 32]),
 }
 Argument = str | int | Path

@@ -98,7 +98,7 @@ def glm() -> Model:
 
 
 def nemotron() -> Model:
-    """Its rows are no multiple of 256, so a Q4_K_M file of it is Q5_0. Attention is early, or a prompt would skip it."""
+    """Its rows are no multiple of 256, so its Q4_K_M is Q5_0. Attention is not last, where a prompt would skip it."""
     mamba: list[Tensor] = [
         ("ssm_in", (2688, 10304), Q5_0),
         ("ssm_out", (4096, 2688), Q4_K),
