@@ -21,6 +21,8 @@ mod checkpoint;
 mod generate;
 mod heap;
 pub mod import;
+#[cfg(all(windows, target_env = "gnu"))]
+mod mingw;
 mod model;
 mod offload;
 #[cfg(feature = "server")]

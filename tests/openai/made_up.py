@@ -86,9 +86,7 @@ def reciting(path, script, chat_template, control=(), fallback=None, after=None,
     assert len(set(pieces)) == len(pieces) < 64 and all(len(piece) > 1 for piece in pieces)
     tokens = [f"<0x{byte:02X}>" for byte in range(256)] + [END, *pieces]
     kinds = [BYTE] * 256 + [CONTROL]
-    # In a normal token, SentencePiece takes "▁" for a space.
-    verbatim = {*(after or {}), *(piece for piece in pieces if "▁" in piece)}
-    kinds += [CONTROL if piece in control else USER_DEFINED if piece in verbatim else NORMAL for piece in pieces]
+    kinds += [CONTROL if piece in control else USER_DEFINED if piece in (after or {}) else NORMAL for piece in pieces]
 
     # Each piece has a dimension to itself, and all other tokens share the first.
     def state(piece):

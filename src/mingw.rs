@@ -1,0 +1,15 @@
+//! MinGW's `fmaf` and `fma` round twice. Code that is compiled without the instruction calls them, so these take their place.
+
+#[unsafe(no_mangle)]
+extern "C" fn fmaf(a: f32, b: f32, c: f32) -> f32 {
+    libm::fmaf(a, b, c)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn fma(a: f64, b: f64, c: f64) -> f64 {
+    libm::fma(a, b, c)
+}
+
+/// The linker must have taken both before it comes to the crates that call them.
+#[used]
+static KEPT: (extern "C" fn(f32, f32, f32) -> f32, extern "C" fn(f64, f64, f64) -> f64) = (fmaf, fma);
