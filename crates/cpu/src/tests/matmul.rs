@@ -136,6 +136,17 @@ fn several_panels_at_once_equal_one_at_a_time() {
     }
 }
 
+/// Among random scales, the smallest would be lost in the tolerance.
+#[test]
+fn each_scale_of_nvfp4_is_read_alone() {
+    let (mut cpu, ty) = (cpu(1), TensorType::NVFP4);
+    for scale in 0..=u8::MAX {
+        let mut rows = random_rows(ty, 1, PANEL_ROWS, ty.block_len());
+        rows.chunks_exact_mut(ty.block_bytes()).for_each(|block| block[..4].fill(scale));
+        check_panel(&mut cpu, ty, &rows, ty.block_len(), &random_floats(2, 4 * ty.block_len()), &[1, 4]);
+    }
+}
+
 #[test]
 fn extreme_codes_do_not_saturate() {
     const DEPTH: usize = 256;
