@@ -88,7 +88,11 @@ def calls_of(reply: Json) -> list[tuple[str, Json]]:
 def judge(binary: str, source: str, model: Path) -> tuple[str, str]:
     """The verdict on one template, and its reason."""
     call = own_call(source)
-    reciting(model, [call or "No call."], source, keys={"llama.context_length": 65536})
+    # The made-up vocabulary is SentencePiece's, in which only a control token keeps DeepSeek's "▁".
+    pieces = re.split("(<｜[^<>]*▁[^<>]*｜>)", call or "No call.")
+    script = list(dict.fromkeys(piece for piece in pieces if len(piece) > 1))
+    control = [piece for piece in script if "▁" in piece]
+    reciting(model, script, source, control, keys={"llama.context_length": 65536})
     with contextlib.redirect_stdout(io.StringIO()), server(binary, str(model), "--widest", "-t", "1") as (port, _):
         status, reply = ask(port)
         if status != 200:
