@@ -147,8 +147,8 @@ impl Device {
         let Table::ByLayer(table) = self.table else { unreachable!("version 2 is asked by sublayer") };
         match first_version::layer(index, parts) {
             Err(feature) => Ok(Err(format!("version 1 plugins take no layers with {feature}"))),
-            // SAFETY: the device is open and locked, and a lent description's pointers are valid.
             Ok(layer) => {
+                // SAFETY: the device is open and locked, and a lent description's pointers are valid.
                 self.check(|cost, text| unsafe { (table.check_layer)(self.handle().device, &layer, cost, text) })
             }
         }
