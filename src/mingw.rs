@@ -1,4 +1,5 @@
-//! MinGW's `fmaf` and `fma` round twice. Code that is compiled without the instruction calls them, so these take their place.
+//! Code that is compiled without the FMA instruction calls C's `fmaf` or `fma`. MinGW's `fmaf` does not give the
+//! instruction's bits, so these take the place of both.
 
 #[unsafe(no_mangle)]
 extern "C" fn fmaf(a: f32, b: f32, c: f32) -> f32 {
