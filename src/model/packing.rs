@@ -3,8 +3,8 @@
 use widelane_plugin::popularity::Popularity;
 
 use super::routing::Routing;
-use crate::Result;
 use crate::cpu::{Cpu, Matrix};
+use crate::{Result, os};
 
 /// Packs as much as `bytes` allow. Every token reads the dense matrices, so they come first. The rest of the room holds
 /// the same share of each stack of experts.
@@ -38,9 +38,29 @@ pub fn pack_within(cpu: &mut Cpu, mut matrices: Vec<&mut Matrix>, mut bytes: u64
     packed
 }
 
+/// Tells whether experts are coming from the disk. If they are not, asking for their pages only wastes time.
+#[derive(Default)]
+struct DiskWatch {
+    reads: Option<u64>,
+    quiet_passes: u32,
+}
+
+impl DiskWatch {
+    /// One pass may find its experts in memory by chance.
+    const PASSES_TO_SETTLE: u32 = 8;
+
+    /// Takes the system's count of `reads` at each pass. Without one, the disk is taken to be in use.
+    fn is_in_use(&mut self, reads: Option<u64>) -> bool {
+        let is_quiet = reads.is_some() && reads == std::mem::replace(&mut self.reads, reads);
+        self.quiet_passes = if is_quiet { self.quiet_passes.saturating_add(1) } else { 0 };
+        self.quiet_passes < Self::PASSES_TO_SETTLE
+    }
+}
+
 /// Keeps the most used of one mixture's experts packed.
 pub struct ExpertCache {
     popularity: Popularity,
+    disk: DiskWatch,
     /// These two are kept between passes so as not to allocate.
     picks: Vec<u32>,
     missing: Vec<usize>,
@@ -48,18 +68,25 @@ pub struct ExpertCache {
 
 impl ExpertCache {
     pub fn new(experts: usize) -> Self {
-        Self { popularity: Popularity::new(experts), picks: Vec::new(), missing: Vec::new() }
+        Self {
+            popularity: Popularity::new(experts),
+            disk: DiskWatch::default(),
+            picks: Vec::new(),
+            missing: Vec::new(),
+        }
     }
 
     /// Asks for the pages of the picked experts that are not packed, and packs those that have come to be used more than
     /// some that are. The `matrices` must all have the same experts packed.
     pub fn prepare(&mut self, cpu: &mut Cpu, routing: &Routing, matrices: &[&Matrix]) {
-        let Self { popularity, picks, missing } = self;
+        let Self { popularity, disk, picks, missing } = self;
         let is_packed = |expert: &usize| matrices[0].has_panels(*expert);
         missing.clear();
         missing.extend(routing.slots_by_expert().filter(|&(_, slots)| slots > 0).map(|(expert, _)| expert));
         missing.retain(|expert| !is_packed(expert));
-        cpu.request_experts(matrices, missing);
+        if disk.is_in_use(os::disk_reads()) {
+            cpu.request_experts(matrices, missing);
+        }
 
         picks.clear();
         picks.extend(routing.picks());
@@ -77,6 +104,14 @@ mod tests {
     use super::*;
     use crate::cpu::{Dispatch, Threads};
     use crate::gguf::Gguf;
+
+    #[test]
+    fn pages_are_asked_for_only_while_the_disk_is_read() {
+        let mut watch = DiskWatch::default();
+        let mut passes_that_ask = |reads| (0..20).filter(|_| watch.is_in_use(reads)).count();
+        assert_eq!([Some(5), Some(5), Some(6), None].map(&mut passes_that_ask), [8, 0, 8, 20]);
+        assert_eq!(os::disk_reads().is_some(), cfg!(any(target_os = "linux", target_os = "macos")));
+    }
 
     #[test]
     fn the_most_used_experts_come_to_be_the_packed_ones() {

@@ -79,3 +79,18 @@ pub fn request_pages(map: &Mmap, range: Range<usize>) {
     #[cfg(not(unix))]
     let _ = (map, range);
 }
+
+/// A count that grows when this process reads from a disk, on a page fault or ahead of one.
+pub fn disk_reads() -> Option<u64> {
+    cfg_select! {
+        any(target_os = "linux", target_os = "macos") => {
+            // SAFETY: zeros are a valid `rusage`, and the call only writes to it.
+            let usage = unsafe {
+                let mut usage: libc::rusage = std::mem::zeroed();
+                (libc::getrusage(libc::RUSAGE_SELF, &mut usage) == 0).then_some(usage)?
+            };
+            Some(usage.ru_majflt as u64 + usage.ru_inblock as u64)
+        }
+        _ => None,
+    }
+}

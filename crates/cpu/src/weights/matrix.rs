@@ -125,7 +125,9 @@ impl Matrix {
         let streams = |segment: &Segment| {
             segment.tokens <= STREAMED_TOKENS && self.several_streams[Phase::of_batch(segment.tokens) as usize]
         };
-        Deal::new(split, if input.segments().iter().all(streams) { share } else { 0 })
+        // Packing from the file prefetches the next panel, so each further stream adds a panel that is waited for.
+        let is_mostly_packed = 2 * self.packed_experts() >= self.experts();
+        Deal::new(split, if is_mostly_packed && input.segments().iter().all(streams) { share } else { 0 })
     }
 
     pub(crate) fn panel_bytes(&self) -> usize {

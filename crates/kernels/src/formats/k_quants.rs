@@ -4,7 +4,7 @@ use super::FloatField::F16;
 use super::pack::{Plane, field, rewrite};
 use super::splice::{FIVE_BIT_QUADS, SIX_BIT_QUADS, splice_five_bits, splice_six_bits};
 use super::{Blocks, Rows};
-use crate::layout::GROUP_BLOCKS;
+use crate::layout::{GROUP_BLOCKS, PANEL_ROWS};
 use crate::loops::lanes::Lanes;
 
 record! {
@@ -70,10 +70,16 @@ record! {
 /// Gives each block's codes the form of Q4_0's.
 #[multiversion::multiversion(targets("x86_64+avx2"))]
 fn recode_q4_k(planes: &mut [Plane]) {
-    rewrite::<{ 4 * GROUP_BLOCKS }, 4>(&mut planes[SCALE_PLANES..], |file, block| {
-        let quad = |quad: usize| field(file(block / 2 * 8 + quad), block % 2 * 4, 15);
-        std::array::from_fn(|word| quad(word) | quad(word + 4) << 4)
-    });
+    // Two blocks share eight words, which fit in registers, so no copy of the planes is needed.
+    for pair in planes[SCALE_PLANES..].as_chunks_mut::<8>().0 {
+        for row in 0..PANEL_ROWS {
+            let file: [u32; 8] = std::array::from_fn(|word| pair[word][row]);
+            for (index, plane) in pair.iter_mut().enumerate() {
+                let quad = |quad: usize| field(file[quad], index / 4 * 4, 15);
+                plane[row] = quad(index % 4) | quad(index % 4 + 4) << 4;
+            }
+        }
+    }
 }
 
 record! {
