@@ -61,3 +61,10 @@ fn a_profile_begins_with_a_verdict_for_each_phase() {
     let lines: Vec<&str> = done.text().lines().collect();
     assert!(lines[0].starts_with("verdict: prefill ") && lines[1].starts_with("verdict: decode "), "{done:?}");
 }
+
+#[test]
+fn a_profile_blames_a_lack_of_memory_before_anything_else() {
+    let user = User::new().with("WIDELANE_MODEL", fixture(EVERY_TYPE).to_str().unwrap());
+    let done = user.run("bench --widest --offload none --memory 72 -c 4096 -t 1 -p 8 -n 2 -r 1 --profile");
+    assert_verdict(done.text(), "slow", "lack of memory");
+}

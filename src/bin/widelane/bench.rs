@@ -183,7 +183,10 @@ pub fn main(args: Args) -> Outcome {
             &format!("{phase}: {ratio:.3} times as fast as the other; a control pair differs by up to {percent:.1}%\n");
     }
     let Some(recorded) = profile else { return if args.json { print_json(&result) } else { print(&text) } };
-    let verdicts = profile::verdicts(&recorded, limits, subject.model.options().kv_type);
+    let verdicts = match subject.model.dispatch_report()?.faults.iter().find(|it| it.contains("lack of memory")) {
+        Some(fault) => vec![format!("slow: {fault}. Free some memory, or choose a smaller file or --context")],
+        None => profile::verdicts(&recorded, limits, subject.model.options().kv_type),
+    };
     if args.json {
         (result["profile"], result["verdict"]) = (json!(recorded.rows()), json!(verdicts.join("\n")));
         return print_json(&result);
