@@ -237,7 +237,7 @@ fn joined(mut first: Message, second: Message) -> Message {
     first
 }
 
-fn append(text: &mut String, joint: &str, more: &str) {
+pub(super) fn append(text: &mut String, joint: &str, more: &str) {
     if !text.is_empty() && !more.is_empty() {
         text.push_str(joint);
     }

@@ -1,5 +1,6 @@
 //! Telling a model of its tools, where the template shows calls but leaves the list to the system message, as DeepSeek's do.
 
+use super::history::append;
 use super::renderer::Renderer;
 use crate::text::{Message, Role, ToolCall};
 use crate::{Error, Result};
@@ -25,7 +26,7 @@ pub(super) fn with_tools_listed(renderer: &Renderer<'_>, messages: &[Message]) -
 
     let mut messages = messages.to_vec();
     match messages.first_mut().filter(|first| first.role == Role::System) {
-        Some(system) => system.content += &format!("\n\n{list}"),
+        Some(system) => append(&mut system.content, "\n\n", &list),
         None => messages.insert(0, Message::system(list)),
     }
     Ok(messages)
