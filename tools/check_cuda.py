@@ -10,6 +10,7 @@ drafts     each kind of draft block, beside layers and a head on the GPU
 stored     prompts that one side stores and the other goes on from
 sanitize   compute-sanitizer's memcheck, racecheck, initcheck and synccheck
 faults     a missing GPU, too little memory, and layers that the plugin declines
+context    a whole context fits under a cap, whatever the size of a page
 full       as small, on files with the shapes of SmolLM2-1.7B, Qwen3.5-2B and Llama-3-8B (8 GB of temporary files)
 speed      tokens a second on those files
 caps       the hash on Qwen3-30B-A3B's shapes (19 GB more), and on each --model, whole and under three memory caps
@@ -38,7 +39,7 @@ import synth_gguf as synth
 from synth_kinds import EVERY_KIND, F32, SMALL_KINDS, Kind
 
 ROOT = Path(__file__).resolve().parent.parent
-STAGES = ["small", "sequences", "drafts", "stored", "sanitize", "faults", "full", "speed", "caps", "mixture"]
+STAGES = ["small", "sequences", "drafts", "stored", "sanitize", "faults", "context", "full", "speed", "caps", "mixture"]
 KINDS = [*dict.fromkeys([*EVERY_KIND, *SMALL_KINDS.values()])]
 FULL_SIZE = ["smollm2-1.7b", "qwen35-2b", "llama3-8b"]
 ORACLES = [
@@ -243,6 +244,14 @@ class Checks:
         cpu, gpu = (run(*self.logits(declined, 70, "--offload", name)) for name in ("none", "cuda"))
         passed = cpu.stdout == gpu.stdout and "0 of 2 layers, part of 2" in gpu.stderr and "heads of 768" in gpu.stderr
         self.note(passed, "a declined sublayer stays on the CPU, with the reason", gpu.stderr)
+
+    def context(self) -> None:
+        """Each cap takes another number of layers, so that most pages are no multiple of what the driver allocates."""
+        model = self.synthesize("wide-cache", synth.Shape("llama", 17, 1024, 256, 8, 8, 128, 301, True), KINDS[:1])
+        for cap in range(1200, 2200, 200):
+            flags: list[Argument] = ["--offload", "cuda", "--offload-memory", cap, "-p", 16384, "-n", 0, "-r", 1]
+            done = run(self.widelane, "bench", "-m", model, *flags)
+            self.note(done.returncode == 0, f"the context is filled within {cap} MB", done.stderr)
 
     @functools.cached_property
     def mixture_model(self) -> Path:

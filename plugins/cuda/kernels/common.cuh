@@ -1,8 +1,9 @@
 // What all kernels share. They repeat the float operations of crates/kernels one for one and in the same order, so
 // they are compiled with --fmad=false, and each fused operation is an explicit fmaf.
 //
-// Every kernel calls let_next_start first, and await_previous before it writes anything or reads what this pass has
-// written. In between it fetches weights and old state, which overlaps with the kernels before it.
+// A kernel of a pass calls await_previous before it writes anything or reads what this pass has written. Most call
+// let_next_start first, and fetch weights and old state in between, which overlaps with the kernels before them. One
+// whose results the next kernel may fetch early calls it only after the wait, or not at all.
 
 typedef unsigned char u8;
 typedef unsigned short u16;

@@ -11,6 +11,7 @@ use crate::memory::{Locked, Memory, Pinned};
 use crate::mover::{Arrival, Mover};
 use crate::plan::{Places, Planner, Shape, Upload};
 use crate::plans::{Plan, Plans};
+use crate::pool::UNTAKEN_BYTES;
 use crate::state::{Pools, State};
 use crate::stored::{Converter, Direction};
 use crate::streaming::Streaming;
@@ -108,7 +109,7 @@ impl Device {
         let common = abi::DeviceInfo {
             name: format!("cuda:{}", gpu.ordinal).as_str().into(),
             description: format!("{}, sm_{}, NVRTC {major}.{minor}", gpu.name, gpu.architecture).as_str().into(),
-            free_bytes: gpu.account.left() as u64,
+            free_bytes: gpu.account.left().saturating_sub(UNTAKEN_BYTES) as u64,
             exact: 1,
             longest_context: 0,
         };

@@ -16,6 +16,7 @@ mod nvrtc;
 mod pass;
 mod plan;
 mod plans;
+mod pool;
 mod reader;
 mod sharing;
 mod state;

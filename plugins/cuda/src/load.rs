@@ -8,6 +8,7 @@ use crate::matrix::{ALIGNMENT, Matrix};
 use crate::memory::{GRANULE, Locked, Memory, Pinned, footprint};
 use crate::mover::Source;
 use crate::plan::{FEW_ROWS, Places, Planner, Shape, Upload};
+use crate::pool::with_waste;
 use crate::reader::Reader;
 use crate::stored::{conversion_of, staging_bytes};
 use crate::streaming::Guest;
@@ -57,11 +58,11 @@ impl Device {
         let (mut fixed, mut token, mut experts) = (footprint(reader.vector_bytes + reader.matrix_bytes), 0, 0);
         match &sublayer.body {
             Body::Attention(attention) if sublayer.has_state() => {
-                let page = attention.page_bytes(self.limits.kv_bytes);
+                let page = with_waste(attention.page_bytes(self.limits.kv_bytes));
                 // A sequence's last page is partly empty, and so is a window's first.
                 match attention.window() {
                     Some(window) => fixed += page * ((window + self.limits.batch).div_ceil(KV_BLOCK) + 2),
-                    None => (fixed, token) = (fixed + page, page / KV_BLOCK),
+                    None => (fixed, token) = (fixed + page, page.div_ceil(KV_BLOCK)),
                 }
             }
             Body::Delta(delta) => fixed += delta.state_bytes(),

@@ -54,6 +54,12 @@ impl Memory {
         account.peak.update(|peak| peak.max(account.used.get()));
         Ok(Self { start, bytes, account: Some(Rc::clone(account)) })
     }
+
+    /// It frees nothing, and is of use only while the whole lives.
+    pub fn part(&self, offset: usize, bytes: usize) -> Self {
+        assert!(offset + bytes <= self.bytes);
+        Self { start: self.start + offset as Address, bytes, account: None }
+    }
 }
 
 // Freeing fails only after a fault, which has been reported.

@@ -7,6 +7,7 @@ use crate::device::Device;
 use crate::experts::Fetching;
 use crate::matrix::Matrix;
 use crate::memory::footprint;
+use crate::pool::{UNTAKEN_BYTES, with_waste};
 use crate::streaming::Guest;
 use crate::sublayer::{Body, Place};
 use crate::{Failure, Result, abi, sublayers};
@@ -55,8 +56,8 @@ impl Device {
         // The buffers cannot give way, so they leave room for the longest pass, which is planned now, and for the context.
         let pools = [&self.pools, &self.visitor_pools];
         let states: usize =
-            pools.iter().map(|pools| footprint(pools.classes[0].pages.bytes) * context.div_ceil(KV_BLOCK)).sum();
-        let spare = self.gpu.account.left().saturating_sub(states);
+            pools.iter().map(|pools| with_waste(pools.classes[0].pages.bytes) * context.div_ceil(KV_BLOCK)).sum();
+        let spare = self.gpu.account.left().saturating_sub(states + UNTAKEN_BYTES);
         let share_beyond = |room: usize| 1.0 - (room as f64 / cacheable.max(1) as f64).min(0.75);
         // The buffers themselves leave less to the cache, which gives way in whole chunks.
         let largest = guests().filter(is_cached).map(movable).max().unwrap_or(0);

@@ -1,52 +1,15 @@
 //! Sequences' KV pages and recurrent state. Copies of a sequence share them until one writes.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
 use crate::arguments::KV_BLOCK;
 use crate::driver::{Address, Gpu};
-use crate::memory::Memory;
+use crate::pool::{Piece, Pool};
 use crate::{Failure, Result, abi};
 
-/// Pieces of one size. Those that come back are kept, since allocating stalls the device.
-#[derive(Default)]
-pub struct Pool {
-    pub bytes: usize,
-    spare: Rc<RefCell<Vec<Memory>>>,
-}
-
-struct Piece {
-    memory: Memory,
-    home: Rc<RefCell<Vec<Memory>>>,
-}
-
-impl Drop for Piece {
-    fn drop(&mut self) {
-        self.home.borrow_mut().push(std::mem::take(&mut self.memory));
-    }
-}
-
-impl Pool {
-    /// It may hold what an earlier sequence left.
-    fn take(&self, gpu: &Gpu) -> Result<Rc<Piece>> {
-        let memory = self.spare.borrow_mut().pop().map_or_else(|| gpu.zeroed(self.bytes), Ok)?;
-        Ok(Rc::new(Piece { memory, home: Rc::clone(&self.spare) }))
-    }
-
-    fn unshare(&self, gpu: &Gpu, piece: &mut Rc<Piece>) -> Result<()> {
-        if Rc::strong_count(piece) > 1 {
-            let copy = self.take(gpu)?;
-            gpu.main.copy(&copy.memory, &piece.memory)?;
-            *piece = copy;
-        }
-        Ok(())
-    }
-}
-
 /// The pages of all the attention sublayers that have one window. A page is 64 positions of each of them.
-#[derive(Default)]
 pub struct Class {
     window: Option<usize>,
     pub pages: Pool,
@@ -61,14 +24,14 @@ pub struct Pools {
 
 impl Default for Pools {
     fn default() -> Self {
-        Self { classes: vec![Class::default()], recurrent: Pool::default() }
+        Self { classes: vec![Class { window: None, pages: Pool::of_pages() }], recurrent: Pool::default() }
     }
 }
 
 impl Pools {
     pub fn class_for(&mut self, window: Option<usize>) -> usize {
         self.classes.iter().position(|class| class.window == window).unwrap_or_else(|| {
-            self.classes.push(Class { window, pages: Pool::default() });
+            self.classes.push(Class { window, pages: Pool::of_pages() });
             self.classes.len() - 1
         })
     }
@@ -76,7 +39,7 @@ impl Pools {
     /// Gives back the memory that no sequence is using, and says whether there was any.
     pub fn free_spares(&self) -> bool {
         let pools = self.classes.iter().map(|class| &class.pages).chain([&self.recurrent]);
-        pools.map(|pool| pool.spare.take().len()).sum::<usize>() > 0
+        pools.fold(false, |freed, pool| freed | pool.free_idle_slabs())
     }
 }
 
@@ -90,7 +53,7 @@ pub struct Pages {
 
 impl Pages {
     pub fn addresses(&self) -> impl ExactSizeIterator<Item = Address> {
-        self.held.iter().map(|page| page.memory.start)
+        self.held.iter().map(|page| page.memory().start)
     }
 
     /// Holds exactly the `kept` blocks, of which those from `written` on are new or shared with no copy.
@@ -147,13 +110,13 @@ impl State {
         match &mut self.recurrent {
             Some(piece) => pools.recurrent.unshare(gpu, piece),
             None if pools.recurrent.bytes > 0 => {
-                gpu.main.zero(&self.recurrent.insert(pools.recurrent.take(gpu)?).memory)
+                gpu.main.zero(self.recurrent.insert(pools.recurrent.take(gpu)?).memory())
             }
             None => Ok(()),
         }
     }
 
     pub fn recurrent(&self) -> Address {
-        self.recurrent.as_ref().map_or(0, |piece| piece.memory.start)
+        self.recurrent.as_ref().map_or(0, |piece| piece.memory().start)
     }
 }
