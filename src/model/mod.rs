@@ -89,12 +89,17 @@ struct Runner {
 impl Model {
     /// Loads a GGUF file. [`import::resolve`](crate::import::resolve) finds the file for a name on the hub.
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
+        Self::load_as_asked(path.as_ref(), options, options.context)
+    }
+
+    /// `asked_context` is the user's, where free memory has settled that of `options`. Only it may change the logits.
+    pub(crate) fn load_as_asked(path: &Path, options: &LoadOptions, asked_context: Option<usize>) -> Result<Self> {
         options.check()?;
         crate::heap::fit_address_limit();
         let mut dispatch = Dispatch::new(options.isa, options.time_kernels, crate::os::cache_dir())?;
-        let file = Gguf::open(path.as_ref())?;
+        let file = Gguf::open(path)?;
         let file = ollama::translated(&file).unwrap_or(file);
-        let mut network = Network::open(&file, options.context, &mut dispatch)?;
+        let mut network = Network::open(&file, asked_context, &mut dispatch)?;
         let (floats, loops) = dispatch.floats();
         let threads = options.threads.map_or_else(Threads::detect, Threads::exactly);
         let mut cpu = Cpu::new(threads, floats)?;

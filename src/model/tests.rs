@@ -1,4 +1,4 @@
-//! Taking guesses back leaves every kind of state as if they had never been read.
+//! What only the crate can ask of a model: taking guesses back, and loading with a context that memory has settled.
 
 use super::stored::Identity;
 use super::*;
@@ -30,4 +30,16 @@ fn guesses_that_are_taken_back_leave_no_trace() {
         model.forward(&mut [Step::new(&mut restored, &ids[start..], Logits::All)], &mut logits).unwrap();
         assert!(start % 4 > 0 && logits == expected[start * model.vocabulary()..], "{name}");
     }
+}
+
+#[test]
+fn a_context_that_memory_has_settled_does_not_choose_long_ropes_factors() {
+    let path = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/oracle/phi3.gguf"));
+    let logits = |context, asked| {
+        let options = LoadOptions { context, time_kernels: false, ..LoadOptions::default() };
+        let (model, mut logits) = (Model::load_as_asked(path, &options, asked).unwrap(), Vec::new());
+        model.forward(&mut [Step::new(&mut model.sequence(), &[5, 6, 7], Logits::Last)], &mut logits).unwrap();
+        logits
+    };
+    assert!(logits(Some(64), None) == logits(None, None) && logits(Some(64), None) != logits(Some(64), Some(64)));
 }

@@ -10,7 +10,7 @@ const METHODS: [&str; 7] = ["GET", "POST", "OPTIONS", "HEAD", "PUT", "PATCH", "D
 /// The parts of a path that are logged as they are: the server's own, and those that other servers' clients try.
 const PATH_WORDS: &str = "api chat completions count_tokens detokenize embed embeddings generate health infill \
     input_tokens kernels messages metrics models page props ps pull rerank responses show tags tokenize tokenizer_info v1 \
-    version";
+    v2 version";
 const MOST_PATH_PARTS: usize = 5;
 
 /// The line is written when the last clone is dropped, which for a stream is at its end.

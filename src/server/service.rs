@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 use super::connections::most_connections;
 use super::fields::UnknownFields;
 use super::metrics::Metrics;
-use super::models::{Models, Served, Setup, Shelf, file_name};
+use super::models::{Models, Served, Setup, Shelf, default_name};
 use super::origins::Origins;
 use super::responses::Store;
 use super::stopping::Switch;
@@ -63,7 +63,7 @@ impl Service {
                 model.tokenizer()?;
                 let (budget, contexts) = Budget::beside(&model, draft, &limits)?;
                 let setup = Setup::new(&options, &budget);
-                let name = options.name.clone().unwrap_or_else(|| file_name(model.file().path()));
+                let name = options.name.clone().unwrap_or_else(|| default_name(model.file().path()));
                 let (served, thread) = Served::start(scope, name, (model, draft), contexts, &setup, while_running)?;
                 announce_one(&served, &budget, contexts);
                 (Models::One(Arc::new(served)), budget, setup, thread)

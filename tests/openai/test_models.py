@@ -147,9 +147,22 @@ def test_a_model_is_unloaded_when_it_is_idle_or_is_told_to_be():
     with serving(None, "--models", "--unload-after", "0.05") as client:
         generate = as_ollama(client).generate
         assert generate("birch", keep_alive=-1).done_reason == "load"
-        assert answer(client, "ash") == "ash"
-        wait_until(lambda: metric(client, "models_loaded") == 1)
+        assert answer(client, "birch") == "birch" and answer(client, "ash") == "ash"
+        wait_until(lambda: metric(client, "models_loaded") <= 1)
         assert loaded(client) == {"birch"}
         assert generate("birch", keep_alive=0).done_reason == "unload"
         wait_until(lambda: metric(client, "models_loaded") == metric(client, "cache_bytes") == 0)
         assert answer(client, "ash") == "ash"
+
+
+def test_the_environment_names_the_default_model(monkeypatch):
+    monkeypatch.setenv("WIDELANE_MODEL", "birch")
+    with serving(None, "--models") as client:
+        assert answer(client, "") == "birch"
+
+
+def test_a_single_model_is_not_named_by_its_files_hash(cache):
+    path = Path(cache("damson"))
+    path.rename(path.with_name("0123456789abcdef.gguf"))
+    with serving("damson") as client:
+        assert [model.id for model in client.models.list()] == ["owner/damson:F32"]

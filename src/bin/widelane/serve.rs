@@ -94,7 +94,7 @@ pub fn main(args: Args) -> Outcome {
     if args.models {
         let mut models = OnDemandOptions::default();
         (models.load, models.unload_after) = (args.engine.load_options(&args.model), args.unload_after);
-        models.default_model = args.model.model.is_some().then(|| args.model.path()).transpose()?;
+        models.default_model = args.model.names_model().then(|| args.model.path()).transpose()?;
         let _log = start_log()?;
         return Ok(Server::start_on_demand(&models, listener, &options)?.wait()?);
     }

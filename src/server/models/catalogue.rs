@@ -23,8 +23,16 @@ impl Entry {
 }
 
 /// The name of a model that has no other.
-pub fn file_name(path: &Path) -> String {
+fn file_name(path: &Path) -> String {
     path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The name of a server's only model: its file's, unless that is a hash, as with ollama's and with converted folders.
+pub fn default_name(path: &Path) -> String {
+    let stem = file_name(path);
+    let is_hash = stem.trim_start_matches("sha256-").bytes().all(|byte| byte.is_ascii_hexdigit());
+    let listed = || crate::import::cached_models().ok()?.into_iter().find(|model| model.path == path);
+    is_hash.then(listed).flatten().map_or(stem, |model| model.name)
 }
 
 /// Each look-up reads the cache again, so a model that is pulled meanwhile is served at once.

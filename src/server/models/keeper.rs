@@ -175,7 +175,7 @@ impl<'scope, 'env> Keeper<'scope, 'env> {
         // Other programs may have taken memory since the server started.
         let free = options.memory_limit.or_else(crate::os::free_memory);
         (options.context, options.memory_limit) = (Some(share.context), free.map(|free| free.min(self.room)));
-        let mut model = Model::load(&entry.path, &options)?;
+        let mut model = Model::load_as_asked(&entry.path, &options, self.options.context)?;
         let other = self.shelf.residents().first().map(|resident| Arc::clone(&resident.served.model));
         if let Some(other) = other {
             model.share_threads_of(&other);

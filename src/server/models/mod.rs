@@ -9,7 +9,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::catalogue::{Entry, file_name};
+pub use self::catalogue::{Entry, default_name};
 pub use self::served::{Served, Setup};
 pub use self::shelf::Shelf;
 use self::shelf::Visit;

@@ -87,7 +87,7 @@ impl Shelf {
         };
         let is_it = |resident: &Resident| Arc::ptr_eq(&resident.served, &model.served);
         self.change(is_it, |resident| {
-            resident.keep_loaded = keep_loaded.unwrap_or(self.unload_after);
+            resident.keep_loaded = keep_loaded.unwrap_or(resident.keep_loaded);
             if resident.names.len() < MOST_NAMES && !resident.names.iter().any(|known| known == name) {
                 resident.names.push(name.to_owned());
             }
