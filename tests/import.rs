@@ -176,6 +176,13 @@ fn a_checkpoint_that_would_run_wrongly_is_refused() {
         convert_with_fields("smollm3", "config.json", json!({"no_rope_layers": [1, 0, 1, 0]})),
         "every fourth",
     );
+    for (model, truncates) in [("mistral3", true), ("deepseek2", true), ("phi3", true), ("gpt-oss", false)] {
+        let with_rope = |rope| convert_with_fields(model, "config.json", json!({"rope_scaling": rope}));
+        assert_fails(with_rope(json!({"rope_type": "yarn", "factor": 2.0, "truncate": !truncates})), "truncate");
+        if model != "phi3" {
+            assert_fails(with_rope(json!({"rope_type": "longrope"})), "longrope");
+        }
+    }
     assert_fails(convert_with_fields("granite", "config.json", json!({"residual_multiplier": 0})), "residual_scale");
     let unknown = json!({"pre_tokenizer": {"type": "Whitespace"}});
     assert_fails(convert_with_fields("qwen3", "tokenizer.json", unknown), "pre_tokenizer");

@@ -26,7 +26,7 @@ pub struct Rope {
     beta_slow: Option<f32>,
     mscale: Option<f64>,
     mscale_all_dim: Option<f64>,
-    pub truncate: Option<bool>,
+    truncate: Option<bool>,
     pub llama_4_scaling_beta: Option<f32>,
     pub short_factor: Option<Vec<f32>>,
     pub long_factor: Option<Vec<f32>>,
@@ -66,9 +66,17 @@ impl Rope {
     }
 
     /// Fails if a setting needs a family that knows it.
-    pub(super) fn require_common(&self) -> Result<()> {
-        if self.strength_on_whole_heads().is_some() || self.kind() == "yarn" && self.truncate == Some(false) {
-            return Err(unsupported("YaRN with mscale_all_dim, or without truncate, on this architecture"));
+    pub fn require_common(&self) -> Result<()> {
+        if self.strength_on_whole_heads().is_some() {
+            return Err(unsupported("YaRN with mscale_all_dim on this architecture"));
+        }
+        self.require_truncate(true)
+    }
+
+    /// Fails for a YaRN whose `truncate` is not the architecture's, since GGUF has no key for it, and for LongRoPE.
+    pub fn require_truncate(&self, truncates: bool) -> Result<()> {
+        if self.kind() == "yarn" && self.truncate.unwrap_or(true) != truncates {
+            return Err(unsupported(format!("YaRN whose truncate is not {truncates} on this architecture")));
         }
         if self.is_long_rope() {
             return Err(unsupported("rope scaling of the type longrope on this architecture"));

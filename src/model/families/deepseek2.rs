@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::{Family, common};
 use crate::Result;
-use crate::checkpoint::{Config, Conversion, ExpertSizes, Fields, Layout, ModelKeys, RoutingRule, Size, unsupported};
+use crate::checkpoint::{Config, Conversion, ExpertSizes, Fields, Layout, ModelKeys, RoutingRule, Size};
 use crate::cpu::Activation;
 use crate::model::blocks::{BodySpec, ExpertsSpec, FfnSpec, LatentSpec};
 use crate::model::description::Description;
@@ -88,9 +88,7 @@ fn adapt_second(fields: &mut Fields) {
 fn keys(config: &Config) -> Result<ModelKeys> {
     config.require("rope_interleave", true)?;
     let (mut keys, sizes) = (ModelKeys::with_own_rope(config)?, config.part::<Sizes>()?);
-    if config.rope.truncate == Some(false) {
-        return Err(unsupported("YaRN without truncate on this architecture"));
-    }
+    config.rope.require_truncate(true)?;
     if let Some(strength) = config.rope.strength_on_whole_heads() {
         config.rope.require_mscale(strength)?;
         keys.set(WHOLE_HEAD_STRENGTH, (0.1 * strength) as f32);

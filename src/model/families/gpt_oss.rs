@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::{Family, common};
 use crate::Result;
-use crate::checkpoint::{Config, Conversion, Fields, Layout, ModelKeys, Size, unsupported};
+use crate::checkpoint::{Config, Conversion, Fields, Layout, ModelKeys, Size};
 use crate::cpu::{Activation, Mask, Pairing};
 use crate::model::blocks::{AttentionSpec, BodySpec, ExpertsSpec};
 use crate::model::description::Description;
@@ -50,9 +50,7 @@ fn adapt(fields: &mut Fields) {
 
 fn keys(config: &Config) -> Result<ModelKeys> {
     config.require("swiglu_limit", 7.0)?;
-    if config.rope.truncate == Some(true) {
-        return Err(unsupported("a gpt-oss whose YaRN has truncate"));
-    }
+    config.rope.require_truncate(false)?;
     let (mut keys, mixture) = (ModelKeys::with_own_rope(config)?, config.part::<Mixture>()?);
     keys.set_size("expert_count", mixture.num_local_experts.get());
     keys.set_size("expert_used_count", mixture.num_experts_per_tok.get());

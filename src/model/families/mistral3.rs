@@ -33,6 +33,7 @@ fn describe(keys: Keys<'_>) -> Result<Description> {
 
 fn keys(config: &Config) -> Result<ModelKeys> {
     let (mut keys, rope) = (ModelKeys::with_own_rope(config)?, &config.rope);
+    rope.require_truncate(true)?;
     rope.require_mscale(1.0)?;
     rope.strength_on_whole_heads().into_iter().for_each(|strength| keys.set(UNDONE_STRENGTH, strength as f32));
     rope.llama_4_scaling_beta.into_iter().for_each(|rate| keys.set("attention.temperature_scale", rate));

@@ -18,7 +18,9 @@ fn describe(keys: Keys<'_>) -> Result<Description> {
 
 fn keys(config: &Config) -> Result<ModelKeys> {
     let (mut keys, rope) = (ModelKeys::with_own_rope(config)?, &config.rope);
-    if rope.is_long_rope() && (rope.short_factor.is_none() || rope.long_factor.is_none()) {
+    if !rope.is_long_rope() {
+        rope.require_common()?;
+    } else if rope.short_factor.is_none() || rope.long_factor.is_none() {
         return Err(unsupported("LongRoPE without its short_factor and long_factor"));
     }
     let original = rope.original_max_position_embeddings;
