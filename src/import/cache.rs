@@ -60,7 +60,7 @@ impl Cache {
     pub fn convert_folder(&self, folder: &Path, file_type: FileType) -> Result<PathBuf> {
         let checkpoint = Checkpoint::in_folder(folder)?;
         let whole_path = folder.canonicalize().map_err(Error::io("find", folder))?;
-        // The first release did not read the settings for generation, and what it converted is still good.
+        // Release 0.1.0's stamp leaves out the settings for generation. Its file is good unless they are newer than it.
         let (mut stamp, mut first_stamp) = (String::new(), String::new());
         for (name, path) in &checkpoint.files {
             let found = path.metadata().map_err(Error::io("read", path))?;
@@ -71,7 +71,12 @@ impl Cache {
         let entry = self.entry(&format!("{}-{}", checkpoint.name, short_hash(&whole_path.to_string_lossy())));
         let [file_name, first_name] = [stamp, first_stamp].map(|stamp| format!("{}.gguf", short_hash(&stamp)));
         let tag = file_type.to_string();
-        let cached = || entry.model(&tag).filter(|path| path.ends_with(&file_name) || path.ends_with(&first_name));
+        let modified = |path: &Path| path.metadata().and_then(|found| found.modified()).ok();
+        let settings_changed = modified(&folder.join(GENERATION));
+        let is_current = |path: &PathBuf| {
+            path.ends_with(&file_name) || path.ends_with(&first_name) && modified(path) >= settings_changed
+        };
+        let cached = || entry.model(&tag).filter(is_current);
         if let Some(path) = cached() {
             return Ok(path);
         }

@@ -36,9 +36,9 @@ pub fn resolve(model: &str) -> Result<PathBuf> {
             let file_type = tag.as_deref().map_or(Ok(FileType::default()), str::parse)?;
             Cache::from_env()?.convert_folder(&folder, file_type)
         }
-        ModelName::Hub(repo, tag) => match Catalog::from_env()?.find(model, Likeness::Implied)? {
-            Some(pulled) if pulled.belongs_to_ollama() => Ok(pulled.use_path()),
-            _ => Hub::from_env()?.resolve(&repo, tag.as_deref()),
+        ModelName::Hub(repo, tag) => match pulled_by_ollama(model)? {
+            Some(path) => Ok(path),
+            None => Hub::from_env()?.resolve(&repo, tag.as_deref()),
         },
         ModelName::Other => find_cached(model)?.ok_or_else(|| {
             Error::BadInput(format!(
@@ -47,6 +47,13 @@ pub fn resolve(model: &str) -> Result<PathBuf> {
             ))
         }),
     }
+}
+
+/// ollama's names may have an owner too, and then win over the hub's.
+fn pulled_by_ollama(name: &str) -> Result<Option<PathBuf>> {
+    let catalog = Catalog::from_env()?;
+    let found = catalog.find(name, Likeness::Implied)?;
+    Ok(found.filter(|model| model.belongs_to_ollama()).map(CachedModel::use_path))
 }
 
 /// The models in [`cache_dir`], and then those that ollama has pulled, each in order of name. No file is opened.
@@ -75,7 +82,10 @@ pub fn remove_cached(name: &str) -> Result<CachedModel> {
 pub fn quantize(source: &str, out: &Path, file_type: FileType) -> Result<()> {
     match ModelName::parse(source)? {
         ModelName::Folder(folder, None) => Checkpoint::in_folder(&folder)?.open(&conversions())?.write(out, file_type),
-        ModelName::Hub(repo, None) => Hub::from_env()?.quantize(&repo, out, file_type),
+        ModelName::Hub(repo, None) => match pulled_by_ollama(source)? {
+            Some(path) => Source::from_gguf(&path)?.write(out, file_type),
+            None => Hub::from_env()?.quantize(&repo, out, file_type),
+        },
         _ => Source::from_gguf(&resolve(source)?)?.write(out, file_type),
     }
 }

@@ -102,6 +102,7 @@ fn ollamas_models_run_from_where_they_lie_and_are_never_deleted() {
     for name in ["tiny:1b", "someone/tuned", "hf.co/Owner/Repo:Q8_0", "owner/repo:Q8_0"] {
         assert_names(&user, name, &other);
     }
+    user.run("quantize someone/tuned -o copy.gguf --type Q8_0").text();
     let answer = |words: &str| user.run(&format!("run --temp 0 -n 6 {words}")).text().to_owned();
     assert_eq!(answer("tiny Hello"), answer("Hello"));
     user.run("inspect tiny:1b").ends(0, "without its Modelfile's system message");
@@ -119,4 +120,15 @@ fn ollamas_usual_folder_is_searched() {
         pull_with_ollama(&user, &format!(".{}/tiny/latest", LIBRARY.replacen('/', "/models/", 1)), &plain_model(), &[]);
     let found = finish(user.command("inspect --json tiny:latest").env_remove("OLLAMA_MODELS"), b"").json();
     assert_eq!(found["path"], user.path(&blob).to_str().unwrap());
+}
+
+#[test]
+fn a_folder_is_converted_again_when_it_gains_settings_for_generation() {
+    let user = User::new();
+    let files = checkpoint().into_iter().filter(|(name, _)| name != "generation_config.json");
+    files.for_each(|(name, bytes)| user.write(&format!("tuned/{name}"), bytes));
+    let has_top_k = || user.run("inspect tuned:F16").text().contains("general.sampling.top_k");
+    assert!(!has_top_k());
+    user.write("tuned/generation_config.json", r#"{"do_sample": true, "top_k": 20}"#);
+    assert!(has_top_k());
 }

@@ -29,8 +29,13 @@ impl SharedCache {
         Some(Self { root })
     }
 
+    /// Case does not matter to the hub, but a folder has that of whoever made it.
     fn folder(&self, repo: &str) -> PathBuf {
-        self.root.join(format!("models--{}", repo.replace('/', "--")))
+        let name = format!("models--{}", repo.replace('/', "--"));
+        let exact = self.root.join(&name);
+        let mut entries = self.root.read_dir().into_iter().flatten().flatten();
+        let alike = entries.find(|entry| entry.file_name().eq_ignore_ascii_case(&name));
+        alike.filter(|_| !exact.exists()).map_or(exact, |entry| entry.path())
     }
 
     /// A whole copy of `file`.

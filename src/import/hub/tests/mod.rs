@@ -139,7 +139,7 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
 #[test]
 fn the_hugging_face_cache_is_reused_online_and_offline() {
     let (mock, home) = (Mock::start(checkpoint_files()), tempdir().unwrap());
-    let folder = home.path().join("shared/models--owner--repo");
+    let folder = home.path().join("shared/models--OWNER--Repo");
     ["blobs", "refs", "snapshots/abc"].iter().for_each(|name| fs::create_dir_all(folder.join(name)).unwrap());
     fs::write(folder.join("refs/main"), "abc").unwrap();
     for (name, bytes) in checkpoint_files() {
