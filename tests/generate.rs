@@ -125,6 +125,32 @@ fn a_draft_model_changes_nothing() {
 }
 
 #[test]
+fn a_draft_model_catches_up_past_an_id_that_it_lacks() {
+    const LACKED: usize = 260;
+    let small = altered("oracle/llama.gguf", |parts| {
+        parts.metadata.insert("llama.block_count", 1_u32);
+        parts.metadata.insert("llama.vocab_size", LACKED as u32);
+        parts.tensors.retain(|part| !part.name.starts_with("blk.1."));
+        let tokens = parts.metadata.required::<Vec<&str>>("tokenizer.ggml.tokens").unwrap();
+        let tokens = Vec::from_iter(tokens[..LACKED].iter().map(ToString::to_string));
+        let kinds = parts.metadata.required::<Vec<i32>>("tokenizer.ggml.token_type").unwrap()[..LACKED].to_vec();
+        parts.metadata.insert("tokenizer.ggml.tokens", tokens);
+        parts.metadata.insert("tokenizer.ggml.token_type", kinds);
+        for part in parts.tensors.iter_mut().filter(|part| part.dims.get(1) == Some(&(LACKED + 1))) {
+            part.bytes.truncate(part.bytes.len() / (LACKED + 1) * LACKED);
+            part.dims[1] = LACKED;
+        }
+    });
+    let (model, draft) = (model("oracle/gemma4.gguf"), load(&small, |options| options.threads = Some(1)).unwrap());
+    let mut session = Session::with_options(&model, Some(&draft), &EngineOptions::default()).unwrap();
+    let mut short = options(0.8);
+    short.max_tokens = Some(4);
+    // More follows it than a draft model reads in one pass, and none of that foretells what comes next.
+    let prompt = [vec![LACKED as u32], vec![END; 300], vec![1, 2, 3]].concat();
+    assert!(checked(&mut session, &model, &prompt, &short).drafted_tokens > 0);
+}
+
+#[test]
 fn an_answer_ends_at_the_context_and_can_be_broken_off() {
     let model = load(&fixture(MODELS[1]), |options| (options.context, options.batch) = (Some(64), 16)).unwrap();
     let mut session = Session::new(&model);

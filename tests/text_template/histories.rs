@@ -111,6 +111,20 @@ fn ids_and_names_are_mended_and_still_match() {
 }
 
 #[test]
+fn a_result_with_no_id_answers_an_open_call_of_its_own_tool() {
+    let shows_ids = template("{{ m.tool_call_id }}", CALL);
+    let mut calls = calling("", &[("a", "{}"), ("b", "{}"), ("c", "{}")]);
+    calls.tool_calls[2].function.name = "fan".into();
+    let mut from_fan = Message::tool("", "S");
+    from_fan.name = Some("fan".into());
+    let prompt =
+        shown(&shows_ids, &[Message::user("Q"), calls, from_fan, Message::tool("a", "R"), Message::tool("", "T")]);
+    for pair in ["c[tool S]", "a[tool R]", "b[tool T]"] {
+        assert!(prompt.contains(pair), "{prompt}");
+    }
+}
+
+#[test]
 fn a_template_of_one_bare_call_gets_each_call_and_the_text_apart() {
     let only_a_call =
         "{% if m.tool_calls %}[call {{ m.tool_calls[0].function.arguments | tojson }}]{% continue %}{% endif %}";
@@ -209,4 +223,16 @@ fn the_last_message_is_continued_where_it_stops() {
     for messages in [&exchange("T", "{}")[..1], &exchange("T", "{}")[..2]] {
         assert!(render(thinks, messages, &options).unwrap_err().to_string().contains("can be continued"));
     }
+}
+
+#[test]
+fn reasoning_is_continued_in_harmonys_channel() {
+    let harmony = "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor %}\
+        {# <|channel|>commentary to=functions. <|call|> #}{{ '<|start|>assistant' if add_generation_prompt }}";
+    let mut options = ChatOptions::default();
+    options.continue_final_message = true;
+    let mut messages = [Message::user("Q"), Message::assistant("")];
+    messages[1].reasoning_content = Some("Hm".into());
+    let prompt = render(harmony, &messages, &options).unwrap();
+    assert!(prompt.ends_with("<|start|>assistant<|channel|>analysis<|message|>Hm"), "{prompt}");
 }

@@ -2,7 +2,7 @@
 //!
 //! A request borrows from `bodies`, then from `preparing`, and then waits for room among the contexts. Whoever holds a
 //! later part never waits for an earlier one, and the oldest answer always has room, so there is no deadlock. The parts
-//! are fixed because the heap and the KV cache's slabs cannot hand memory to each other on limits.
+//! are fixed because memory that the heap frees cannot be relied on for the KV cache's slabs, nor the reverse.
 
 mod account;
 mod share;

@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 use self::grammar::{Callable, Grammar, Otherwise};
 pub(crate) use self::mask::Constraint;
 use super::{Schema, SchemaAllowance, ToolChoice, on_grammar_stack};
+use crate::text::calls::name_of;
 use crate::text::{FunctionCall, ReplyParser, Tokenizer};
 use crate::{Error, Result};
 
@@ -45,10 +46,6 @@ impl Demands<'_> {
 
 fn is_strict(tool: &Value) -> bool {
     tool["function"]["strict"] == true
-}
-
-fn name_of(tool: &Value) -> &str {
-    tool["function"]["name"].as_str().unwrap_or_default()
 }
 
 /// The tools that may be called.

@@ -2,9 +2,6 @@
 
 use serde_json::Value;
 
-const DATE: &str = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])";
-const TIME: &str = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])";
-
 /// A terminal's body for the text of a string. What it cannot express is left to the check of the finished call.
 pub(super) enum StringText {
     /// It holds no marker.
@@ -46,12 +43,24 @@ fn length_regex(least: u64, most: Option<u64>) -> String {
     format!("{required}(?s:.{{0,{}}})", most.map(|most| most.saturating_sub(least).to_string()).unwrap_or_default())
 }
 
+/// For the formats that are left to llguidance. The others have become patterns.
 fn format_regex(format: &str) -> Option<String> {
     Some(match format {
-        "date" => DATE.into(),
-        "time" => TIME.into(),
-        "date-time" => format!("{DATE}T{TIME}"),
-        "uuid" => "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}".into(),
+        "duration" => {
+            let time = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)";
+            format!("P([0-9]+W|([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)({time})?|{time})")
+        }
+        "hostname" => r"[a-zA-Z0-9]+((\.|-+)[a-zA-Z0-9]+)*".into(),
+        "ipv6" => {
+            const GROUP: &str = "[0-9a-fA-F]{1,4}";
+            let up_to = |count: usize| match count {
+                0 => String::new(),
+                _ => format!("({GROUP}(:{GROUP}){{0,{}}})?", count - 1),
+            };
+            let shortened = (0..8).map(|before| format!("|{}::{}", up_to(before), up_to(7 - before)));
+            format!("(({GROUP}:){{7}}{GROUP}{})", String::from_iter(shortened))
+        }
+        "uri" => r"[a-zA-Z][a-zA-Z0-9+.-]*:([\w.~:/?#\[\]@!$&'()*+,;=-]|%[0-9a-fA-F][0-9a-fA-F])*".into(),
         "email" => r"[\w%+-]+(\.[\w%+-]+)*@[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*".into(),
         "ipv4" => {
             r"((25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])\.){3}(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])".into()

@@ -246,12 +246,18 @@ fn wide_and_unusual_schemas_are_held_in_every_notation() {
     let properties: serde_json::Map<_, _> =
         keys.iter().map(|key| (key.clone(), json!({ "type": "integer" }))).collect();
     let only = |schema: Value| json!({ "properties": { "a": schema }, "required": ["a"] });
+    let formatted = |format: &str| only(json!({ "type": "string", "format": format }));
     let pair = json!({ "type": "array", "prefixItems": [{ "type": "integer" }, { "const": "x" }], "minItems": 2 });
     for (parameters, good, bad) in [
         (json!({ "properties": properties, "required": ["k68"] }), r#"{"k1": 1, "k68": 2}"#, r#"{"k1": 1}"#),
         (json!({ "additionalProperties": { "type": "integer" } }), r#"{"x": 1, "y": 2}"#, r#"{"x": "one"}"#),
         (only(pair), r#"{"a": [1, "x", {"b": [null]}]}"#, r#"{"a": [1]}"#),
-        (only(json!({ "type": "string", "format": "date" })), r#"{"a": "2026-02-03"}"#, r#"{"a": "Monday"}"#),
+        (formatted("date"), r#"{"a": "2026-02-03"}"#, r#"{"a": "Monday"}"#),
+        (formatted("uuid"), r#"{"a": "01234567-89ab-cdef-0123-456789abcdef"}"#, r#"{"a": "0123"}"#),
+        (formatted("duration"), r#"{"a": "P1DT2H"}"#, r#"{"a": "P"}"#),
+        (formatted("hostname"), r#"{"a": "a-b.example"}"#, r#"{"a": "a b"}"#),
+        (formatted("ipv6"), r#"{"a": "2001:db8::1"}"#, r#"{"a": "1::2::3"}"#),
+        (formatted("uri"), r#"{"a": "https://example.com/a%20b?c=d"}"#, r#"{"a": "not a uri"}"#),
         (only(json!({ "type": "string", "pattern": "^a/|b$" })), r#"{"a": "xb"}"#, r#"{"a": "bx"}"#),
         (only(json!({ "type": "string", "minLength": 1 })), r#"{"a": "<b>"}"#, r#"{"a": ""}"#),
         (

@@ -52,16 +52,17 @@ impl Guesser for DraftModel<'_> {
     }
 
     fn guess(&mut self, answer: &mut Answer<'_>, count: usize, costs: &Costs, out: &mut Vec<u32>) -> Result<()> {
-        let (tokens, kept) = (answer.tokens, &mut answer.hunches.read);
+        // An id that the draft model lacks is read as 0, so it must be compared as 0 too.
+        let known = |&id: &u32| if (id as usize) < self.vocabulary { id } else { 0 };
+        let (tokens, kept) = (Vec::from_iter(answer.tokens.iter().map(known)), &mut answer.hunches.read);
         let mut sequence = kept.take().or_else(|| self.spare.take()).unwrap_or_else(|| self.model.sequence());
         if !sequence.truncate(reusable(&sequence, &tokens[..tokens.len() - 1])) {
             sequence = self.model.sequence();
         }
         let unread = &tokens[sequence.tokens().len()..];
-        let known = |&id: &u32| if (id as usize) < self.vocabulary { id } else { 0 };
-        let read: Vec<u32> = unread.iter().take(CATCH_UP).map(known).collect();
+        let read = &unread[..unread.len().min(CATCH_UP)];
         let sequence = kept.insert(sequence);
-        self.model.forward(&mut [Step::new(sequence, &read, Logits::Last)], &mut self.logits)?;
+        self.model.forward(&mut [Step::new(sequence, read, Logits::Last)], &mut self.logits)?;
         if read.len() < unread.len() {
             return Ok(());
         }

@@ -19,6 +19,7 @@ mod write;
 pub(super) use cursor::{Cursor, Halt, Input, Step};
 pub(crate) use detect::UnknownForm;
 pub(crate) use forms::{FORMS, HARMONY, PLAIN_JSON};
+pub(crate) use reader::name_of;
 pub(super) use reader::{CallReader, Place};
 pub(crate) use write::{gemma_key, in_gemma_notation, python_keyword};
 

@@ -52,7 +52,7 @@ pub struct CallReader {
     has_other_keys: bool,
 }
 
-fn name_of(tool: &Value) -> &str {
+pub(crate) fn name_of(tool: &Value) -> &str {
     tool["function"]["name"].as_str().unwrap_or_default()
 }
 

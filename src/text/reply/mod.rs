@@ -84,8 +84,7 @@ impl ReplyParser {
     /// [`ChatOptions`](super::ChatOptions), and `prompt_end` shows whether the prompt has opened the reasoning.
     pub fn new(template: &str, tools: &[Value], prompt_end: &str) -> Self {
         let headers = HARMONY.is_shown_by(template).then(|| Headers::after_prompt(prompt_end));
-        let usual_reasoning = || REASONING.iter().find(|form| template.contains(form.close));
-        let reasoning = if headers.is_some() { Some(&harmony::ANALYSIS) } else { usual_reasoning() };
+        let reasoning = ReasoningForm::of_template(template);
         let ends_with = |marker: &str| prompt_end.trim_end().ends_with(marker);
         let opened = reasoning.is_some_and(|form| ends_with(&[form.open, form.label].concat()));
         Self {

@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::scanner::{Rules, Scanner};
-use super::{Parsed, add_text};
+use super::{Parsed, add_text, harmony};
 use crate::text::FunctionCall;
-use crate::text::calls::{CallForm, Cursor, Input, Step};
+use crate::text::calls::{CallForm, Cursor, HARMONY, Input, Step};
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct ReasoningForm {
@@ -15,7 +15,8 @@ pub(crate) struct ReasoningForm {
     pub close: &'static str,
 }
 
-/// Seed and MiniMax M3, whose templates also mention the next; Qwen and most others; Mistral; Gemma 4.
+/// Those of Seed, MiniMax M3, Qwen and most others, Mistral, and Gemma 4. The first that a template mentions is taken,
+/// since the first two families' templates also mention `</think>`.
 pub(crate) static REASONING: [ReasoningForm; 5] = [
     ReasoningForm { open: "<seed:think>", label: "", close: "</seed:think>" },
     ReasoningForm { open: "<mm:think>", label: "", close: "</mm:think>" },
@@ -25,6 +26,11 @@ pub(crate) static REASONING: [ReasoningForm; 5] = [
 ];
 
 impl ReasoningForm {
+    pub(crate) fn of_template(source: &str) -> Option<&'static Self> {
+        let usual = || REASONING.iter().find(|form| source.contains(form.close));
+        HARMONY.is_shown_by(source).then_some(&harmony::ANALYSIS).or_else(usual)
+    }
+
     /// Looks for the closing marker from `*searched` on. If it has not come, `*searched` is left where it may begin.
     pub(super) fn find_close(&self, text: &str, searched: &mut usize) -> bool {
         let found = text[*searched..].find(self.close);

@@ -3,8 +3,7 @@
 use super::renderer::Renderer;
 use super::{ChatOptions, history, unguessable};
 use crate::text::prompt::check_size;
-use crate::text::reply::REASONING;
-use crate::text::{Message, Role};
+use crate::text::{Message, ReasoningForm, Role, harmony};
 use crate::{Error, Result};
 
 pub(super) fn render(renderer: &Renderer<'_>, messages: &[Message]) -> Result<String> {
@@ -39,15 +38,15 @@ fn inside_last_message(renderer: &Renderer<'_>, messages: &[Message]) -> Result<
     let earlier = if earlier.is_empty() { &question } else { earlier };
     let reasoning = last.reasoning_content.as_deref().unwrap_or_default();
 
-    if let Some(form) = REASONING.iter().find(|form| renderer.source().contains(form.close)) {
+    if let Some(form) = ReasoningForm::of_template(renderer.source()) {
         let open = &[form.open, form.label].concat();
         // A client may also write the marker itself, at the start of the text.
         if let Some(after_marker) = last.content.trim_start().strip_prefix(open) {
             return Ok(at_open_reasoning(renderer, earlier, open)? + after_marker);
         }
         if last.content.is_empty() && !reasoning.is_empty() {
-            // Mistral's models write no line break after their marker.
-            let gap = if open.starts_with('[') { "" } else { "\n" };
+            // Mistral's models and gpt-oss write no line break after their marker.
+            let gap = if open.starts_with('[') || form.label == harmony::MESSAGE { "" } else { "\n" };
             return Ok(at_open_reasoning(renderer, earlier, open)? + gap + reasoning);
         }
     }

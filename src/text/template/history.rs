@@ -3,7 +3,7 @@
 //! What a template would pass over in silence is known from its [`Habits`], and is always mended. What it refuses is
 //! mended only once it has refused, with the gentlest remedy first.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use sha2::{Digest, Sha256};
 
@@ -81,10 +81,11 @@ fn suit(mut messages: Vec<Message>, habits: &Habits, renderer: &Renderer<'_>) ->
 }
 
 /// Gives each call an id, and each result the id and the name of its call, where the client left them out.
-/// A result with no id answers the first call of the turn before it that has had no result.
+/// A result with no id answers the first call of the turn before it that has had no result, of its own tool if it can.
 fn link_results(messages: &mut [Message]) {
-    let mut names = HashMap::new();
-    let mut turn = Vec::new().into_iter();
+    let (mut names, mut answered) = (HashMap::new(), HashSet::new());
+    // The ids of the turn's calls to each tool, and under `None` of all its calls.
+    let mut turn = HashMap::<Option<String>, VecDeque<String>>::new();
     for (position, message) in messages.iter_mut().enumerate() {
         for (index, call) in message.tool_calls.iter_mut().enumerate() {
             if call.id.is_empty() {
@@ -93,11 +94,21 @@ fn link_results(messages: &mut [Message]) {
             names.insert(call.id.clone(), call.function.name.clone());
         }
         if message.role != Role::Tool {
-            turn = Vec::from_iter(message.tool_calls.iter().map(|call| call.id.clone())).into_iter();
+            (turn, answered) = Default::default();
+            for call in &message.tool_calls {
+                for tool in [Some(call.function.name.clone()), None] {
+                    turn.entry(tool).or_default().push_back(call.id.clone());
+                }
+            }
             continue;
         }
-        let in_order = turn.next();
-        message.tool_call_id = message.tool_call_id.take().filter(|id| !id.is_empty()).or(in_order);
+        let first_open = |tool| {
+            let ids = turn.get_mut(tool)?;
+            std::iter::from_fn(|| ids.pop_front()).find(|id| !answered.contains(id))
+        };
+        let given = message.tool_call_id.take().filter(|id| !id.is_empty());
+        message.tool_call_id = given.or_else(|| [&message.name, &None].into_iter().find_map(first_open));
+        answered.extend(message.tool_call_id.clone());
         if message.name.is_none() {
             message.name = message.tool_call_id.as_ref().and_then(|id| names.get(id)).cloned();
         }
