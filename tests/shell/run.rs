@@ -113,6 +113,8 @@ fn a_schema_comes_from_a_file_or_the_command_line_and_holds_each_line() {
     }
     let cut = user.pipe("One\n", "run -n 1 --each-line --json-schema schema.json");
     assert_eq!(cut.ends(1, "before its JSON did").stdout, "\n");
+    let cut = user.run("run -n 1 --json --json-schema schema.json One");
+    assert!(cut.ends(1, "before its JSON did").stdout.starts_with('{'));
 }
 
 #[test]

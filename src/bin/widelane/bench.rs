@@ -13,9 +13,11 @@ use widelane::{Error, Logits, Model, Sequence, Step};
 use crate::model_flags::{ModelArgument, ModelFlags, at_least_one};
 use crate::output::{Failure, Outcome, print, print_json};
 
-/// Each figure is the median of the repeats, on arbitrary tokens, with no sampling, speculation or prefix reuse.
 #[derive(clap::Args)]
 #[command(after_help = "\
+Each figure is the median of the repeats, on arbitrary tokens, with no sampling, speculation or prefix reuse.
+Here --context is by default just what the run needs.
+
 Examples:
   widelane bench model.gguf
   widelane bench model.gguf --profile --depth 4096
@@ -198,7 +200,7 @@ pub fn main(args: Args) -> Outcome {
 
 /// This command line with `flags` appended, which override those given before.
 fn rival_flags(flags: &str) -> Outcome<ModelFlags> {
-    let words = shlex::split(flags).ok_or_else(|| Failure::Error("--against has an unclosed quote".to_owned()))?;
+    let words = shlex::split(flags).ok_or_else(|| Failure::Usage("--against has an unclosed quote".to_owned()))?;
     let crate::Command::Bench(args) =
         crate::Cli::parse_from(std::env::args_os().chain(words.into_iter().map(Into::into))).command
     else {

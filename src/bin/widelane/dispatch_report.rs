@@ -9,9 +9,10 @@ use self::verdict::Verdict;
 use crate::model_flags::{ModelArgument, ModelFlags};
 use crate::output::{Failure, Outcome, print, print_json, print_table};
 
-/// With no model, shows the table for this host.
 #[derive(clap::Args)]
 #[command(after_help = "\
+With no model, it shows the table for this host.
+
 Examples:
   widelane dispatch-report
   widelane dispatch-report model.gguf --strict")]
@@ -21,7 +22,7 @@ pub struct Args {
     /// Print JSON, with a row for each matrix and phase
     #[arg(long)]
     json: bool,
-    /// Exit with status 3 on an unexplained narrower kernel, or on a prompt that was read token by token
+    /// Exit with status 3 on an unexplained narrower kernel, a prompt read token by token, or weights repacked at each use
     #[arg(long)]
     strict: bool,
     #[command(flatten)]

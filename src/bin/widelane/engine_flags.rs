@@ -38,7 +38,7 @@ const MEGABYTE: u64 = 1_000_000;
 impl EngineFlags {
     pub fn options(&self) -> Outcome<EngineOptions> {
         if self.draft.is_some() && self.speculate == Speculate::Off {
-            return Err(Failure::Error("--draft has no use with --speculate off; leave one of them out".to_owned()));
+            return Err(Failure::Usage("--draft has no use with --speculate off; leave one of them out".to_owned()));
         }
         let mut options = EngineOptions::default();
         options.speculate = self.speculate == Speculate::Auto;

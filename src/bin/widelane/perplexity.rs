@@ -10,9 +10,10 @@ use crate::prompt::PromptSource;
 
 const DEFAULT_CHUNK: usize = 512;
 
-/// The text is cut into chunks of --context tokens (512 by default), and the second half of each is scored.
 #[derive(clap::Args)]
 #[command(after_help = "\
+The text is cut into chunks of --context tokens, which here is 512 by default. The second half of each is scored.
+
 Examples:
   widelane perplexity -m model.gguf -f book.txt --chunks 4")]
 pub struct Args {

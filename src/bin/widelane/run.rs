@@ -191,7 +191,8 @@ impl Job {
         printed?;
 
         if self.args.json {
-            return print_json(&summary::of(&answer, &output, self.load_time));
+            print_json(&summary::of(&answer, &output, self.load_time))?;
+            return self.check_end(&answer);
         }
         if !self.args.raw || std::io::stdout().is_terminal() {
             print("\n")?;

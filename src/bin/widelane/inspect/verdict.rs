@@ -5,7 +5,7 @@ use std::fmt;
 use widelane::gguf::Gguf;
 use widelane::report::MemoryNeed;
 use widelane::text::{ChatOptions, ChatTemplate, Message, ReplyParser, Tokenizer};
-use widelane::{LoadOptions, Result};
+use widelane::{KvType, LoadOptions, Result};
 
 use super::megabytes;
 
@@ -27,7 +27,8 @@ pub fn on_running(file: &Gguf, options: &LoadOptions, need: &Result<MemoryNeed>)
     if need.total() <= free {
         format!("runs here, with its context of {} within the {free_text} of memory that is free", need.context)
     } else if least.total() <= free {
-        format!("runs here, but {free_text} of free memory holds less than its whole context; --kv q8 makes more room")
+        let remedy = if options.kv_type == KvType::F16 { "; --kv q8 makes more room" } else { "" };
+        format!("runs here, but {free_text} of free memory holds less than its whole context{remedy}")
     } else if least.working + least.state <= free {
         let room = megabytes(free - least.working - least.state);
         format!(
