@@ -3,7 +3,7 @@
 
 use crate::gguf::{Gguf, Metadata, Value};
 
-/// Set in a translated file. Its other keys are those that ollama too runs it without.
+/// Set in a translated file, where a key that the family has not read gets a warning and not a refusal.
 pub const TRANSLATED: &str = "general.translated_from_ollama";
 
 /// The tensors of images, of sound, of their projections, and of draft blocks under the checkpoint's names.

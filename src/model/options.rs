@@ -1,4 +1,4 @@
-//! How a model is loaded. None of these change its logits, except the KV type and an inexact plugin.
+//! How a model is loaded. Only the KV type, an inexact plugin and, with LongRoPE, the context change its logits.
 
 use std::path::PathBuf;
 

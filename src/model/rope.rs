@@ -119,9 +119,8 @@ impl RopeSpec {
 
 const YARN_MAGNITUDE: &str = "rope.scaling.yarn_attn_factor";
 
-/// llama.cpp's converter fills this key from a field that transformers does not read, and llama.cpp then ignores it. So
-/// it counts only in the conversions of widelane 0.1.0, which filled it from the field that transformers does read.
-/// Those alone put it before the model's name.
+/// Whether release 0.1.0 converted the file, and so put the checkpoint's `attention_factor` under this key. Only it wrote
+/// the key before `general.name`. llama.cpp's converter fills the key from a field that transformers does not read.
 fn is_first_releases_yarn(keys: Keys<'_>) -> bool {
     let place = |key: &str| keys.file.metadata().iter().position(|(other, _)| other == key);
     place(&keys.full_key(YARN_MAGNITUDE)).is_some_and(|at| Some(at) < place("general.name"))

@@ -179,9 +179,12 @@ impl Device {
     fn note_loading(&mut self, sublayer: &Lent<'_, sublayers::Sublayer>, place: Place) {
         self.handle().tensors.extend_from_slice(sublayer.tensors());
         let sublayers::Sublayer { body, kind, index, .. } = sublayer.value;
+        // SAFETY: a lent sublayer's body is valid, and of its kind.
+        let extended = (kind == sublayers::BODY_EXTENDED).then(|| unsafe { &*body.cast::<sublayers::Extended>() });
+        let (body, kind) = extended.map_or((body, kind), |it| (it.body, it.kind));
         let mut needs = Needs { visits: place == Place::Visitor, ..Needs::default() };
         if kind == sublayers::BODY_ATTENTION {
-            // SAFETY: a lent sublayer's body is valid, and of its kind.
+            // SAFETY: likewise.
             let attention = unsafe { &(*body.cast::<sublayers::Attention>()).common };
             needs.rope = Some((attention.rope as usize, attention.rotated as usize));
         } else if kind == sublayers::BODY_LAYER_INPUT {

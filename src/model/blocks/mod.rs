@@ -1,5 +1,4 @@
-//! The bodies that sublayers are made of. Each file has one body's description, its weights, its step, its state, and
-//! what plugins are told of it.
+//! The bodies that sublayers are made of, a file to each, and the states and steps that several share.
 
 mod attention;
 mod body;

@@ -1,6 +1,6 @@
 //! The part of OpenVINO's C API that the plugin calls, as `openvino/c/*.h` declares it.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::path::Path;
 use std::sync::OnceLock;
 
@@ -134,5 +134,5 @@ impl Api {
 /// `pointer` is null or a C string.
 pub unsafe fn text(pointer: Text) -> String {
     // SAFETY: as the caller promises.
-    if pointer.is_null() { String::new() } else { unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned() }
+    unsafe { widelane_plugin::boundary::optional_text(pointer) }.unwrap_or_default()
 }
