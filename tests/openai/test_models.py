@@ -148,7 +148,7 @@ def test_a_model_is_unloaded_when_it_is_idle_or_is_told_to_be():
         generate = as_ollama(client).generate
         assert generate("birch", keep_alive=-1).done_reason == "load"
         assert answer(client, "birch") == "birch" and answer(client, "ash") == "ash"
-        wait_until(lambda: metric(client, "models_loaded") <= 1)
+        wait_until(lambda: metric(client, "models_loaded") == 1)
         assert loaded(client) == {"birch"}
         assert generate("birch", keep_alive=0).done_reason == "unload"
         wait_until(lambda: metric(client, "models_loaded") == metric(client, "cache_bytes") == 0)

@@ -10,6 +10,7 @@ use serde_json::json;
 use widelane::report::Traffic;
 use widelane::{Error, Logits, Model, Sequence, Step};
 
+use crate::dispatch_report::verdict::{LACK_OF_MEMORY, MEMORY_REMEDY};
 use crate::model_flags::{ModelArgument, ModelFlags, at_least_one};
 use crate::output::{Failure, Outcome, print, print_json};
 
@@ -185,8 +186,8 @@ pub fn main(args: Args) -> Outcome {
             &format!("{phase}: {ratio:.3} times as fast as the other; a control pair differs by up to {percent:.1}%\n");
     }
     let Some(recorded) = profile else { return if args.json { print_json(&result) } else { print(&text) } };
-    let verdicts = match subject.model.dispatch_report()?.faults.iter().find(|it| it.contains("lack of memory")) {
-        Some(fault) => vec![format!("slow: {fault}. Free some memory, or choose a smaller file or --context")],
+    let verdicts = match subject.model.dispatch_report()?.faults.iter().find(|it| it.contains(LACK_OF_MEMORY)) {
+        Some(fault) => vec![format!("slow: {fault}. {MEMORY_REMEDY}")],
         None => profile::verdicts(&recorded, limits, subject.model.options().kv_type),
     };
     if args.json {

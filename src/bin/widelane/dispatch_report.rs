@@ -1,6 +1,6 @@
 //! `widelane dispatch-report`
 
-mod verdict;
+pub mod verdict;
 
 use serde_json::json;
 use widelane::report::{DispatchReport, KernelRow};

@@ -33,9 +33,11 @@ impl SharedCache {
     fn folder(&self, repo: &str) -> PathBuf {
         let name = format!("models--{}", repo.replace('/', "--"));
         let exact = self.root.join(&name);
+        if exact.exists() {
+            return exact;
+        }
         let mut entries = self.root.read_dir().into_iter().flatten().flatten();
-        let alike = entries.find(|entry| entry.file_name().eq_ignore_ascii_case(&name));
-        alike.filter(|_| !exact.exists()).map_or(exact, |entry| entry.path())
+        entries.find(|entry| entry.file_name().eq_ignore_ascii_case(&name)).map_or(exact, |entry| entry.path())
     }
 
     /// A whole copy of `file`.

@@ -4,6 +4,10 @@ use std::fmt;
 
 use widelane::report::{DispatchReport, KernelRow};
 
+/// The words by which a report says that weights are repacked at each use, and what a user can do about it.
+pub const LACK_OF_MEMORY: &str = "lack of memory";
+pub const MEMORY_REMEDY: &str = "Free some memory, or choose a smaller file or --context";
+
 pub struct Verdict {
     pub sentence: String,
     /// The distinct reasons of the rows, and then the faults that no row explains.
@@ -31,8 +35,8 @@ impl Verdict {
         let noted = |words: &str| notes.iter().position(|note| note.contains(words)).map(|index| index + 1);
         let used_plugin = report.plugins.iter().find(|plugin| plugin.status == "used");
 
-        let sentence = if let Some(number) = noted("lack of memory") {
-            format!("slow, see [{number}]. Free some memory, or choose a smaller file or --context")
+        let sentence = if let Some(number) = noted(LACK_OF_MEMORY) {
+            format!("slow, see [{number}]. {MEMORY_REMEDY}")
         } else if let Some(number) = noted("token by token") {
             format!("prompts are slow, see [{number}]. Raise --batch")
         } else if !report.faults.is_empty() {
@@ -54,7 +58,7 @@ impl Verdict {
         };
         let is_explained = |fault: &str| {
             let alike = |words| fault.contains(words) && noted(words).is_some();
-            alike("lack of memory") || notes.iter().any(|note| fault.contains(note))
+            alike(LACK_OF_MEMORY) || notes.iter().any(|note| fault.contains(note))
         };
         let unexplained: Vec<&str> =
             report.faults.iter().map(String::as_str).filter(|fault| !is_explained(fault)).collect();
